@@ -1,0 +1,20 @@
+"""Train, decode and evaluate Transformer dialogue models in JAX."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from jaxdialog.responder import Responder
+
+__version__ = "0.1.0"
+
+
+def load(model: str | os.PathLike[str], checkpoint: str | int = "best", dtype: str | None = None) -> Responder:
+    """Opens a run folder, a Hugging Face GPT-2 folder or a Hugging Face name, ready to reply."""
+    # Imported here so that `import jaxdialog` does not wait for JAX.
+    from jaxdialog.loading import load_model
+    from jaxdialog.responder import Responder
+
+    return Responder(load_model(os.fspath(model), str(checkpoint), dtype))

@@ -1,0 +1,28 @@
+"""Measure perplexity and the paper's metrics on a split."""
+
+import argparse
+
+from jaxdialog.cli import flags as shared_flags
+from jaxdialog.types import SPLITS
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    shared_flags.add_model(parser)
+    parser.add_argument("--split", choices=SPLITS, default="test", help="default: test")
+    shared_flags.add_data(parser)
+    parser.add_argument(
+        "--decoder",
+        action="append",
+        help=f"{shared_flags.DECODERS_HELP}; repeat for more rows (default: greedy); none gives perplexity alone",
+    )
+    shared_flags.add_decoding(parser)
+    parser.add_argument("--output", metavar="FILE", help="keep the replies, as JSON lines")
+    shared_flags.add_json(parser)
+
+
+def run(flags: argparse.Namespace) -> None:
+    options = [shared_flags.decoding_options(flags, name) for name in flags.decoder or ["greedy"] if name != "none"]
+
+    from jaxdialog.cli import split_report
+
+    split_report.run(flags, options, with_perplexity=True)

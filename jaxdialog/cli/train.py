@@ -1,0 +1,35 @@
+"""Train a model to the end, or resume; then print test replies and the metric table."""
+
+import argparse
+from pathlib import Path
+
+from jaxdialog.cli import flags as shared_flags
+from jaxdialog.cli.config_files import load_config
+from jaxdialog.decoding.options import Decoder, Options
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--config",
+        required=True,
+        metavar="FILE[:VARIANT]",
+        help="such as configs/dailydialog.py:small; --config.KEY=VALUE changes one of its keys",
+    )
+    parser.add_argument("--workdir", type=Path, metavar="RUN", help="the run folder (default: runs/CONFIG-VARIANT)")
+    shared_flags.add_json(parser)
+
+
+def run(flags: argparse.Namespace) -> None:
+    config, name = load_config(flags.config, flags.overrides)
+    options = [Options(Decoder.parse(decoder), seed=config.seed) for decoder in config.report.decoders.split()]
+    workdir = (flags.workdir or Path("runs") / name).expanduser()
+
+    from jaxdialog import experiment, loading, runtime
+    from jaxdialog.cli import split_report
+
+    runtime.tune_process()
+    store = experiment.train(config, workdir).stores["test"]
+    report = split_report.measure(loading.load_model(str(workdir)), store, "test", "last", options)
+    if not flags.json:
+        split_report.print_replies(report, config.report.replies)
+    split_report.print_report(report, flags.json)

@@ -1,0 +1,185 @@
+"""Every setting of a run, as frozen dataclasses that check their own values."""
+
+import dataclasses
+import math
+import types
+import typing
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from jaxdialog.errors import UserError, suggestion
+
+DTYPES = ("auto", "bfloat16", "float32")
+UNITS = ("word", "char", "raw")
+
+
+class Rule(NamedTuple):
+    holds: Callable[[Any], bool]
+    wording: str
+
+
+def at_least(low: float) -> Rule:
+    return Rule(lambda value: value >= low, f"at least {low}")
+
+
+def one_of(*choices: str) -> Rule:
+    return Rule(lambda value: value in choices, f"one of {', '.join(choices)}")
+
+
+ANY = Rule(lambda value: True, "")
+POSITIVE = Rule(lambda value: value > 0, "above 0")
+SHARE = Rule(lambda value: 0 <= value < 1, "at least 0 and below 1")
+SEED = Rule(lambda value: 0 <= value < 2**32, "from 0 to 4294967295")
+
+
+def setting(default: Any, rule: Rule = ANY, *, may_change: bool = False) -> Any:
+    """A config key. None means "work it out"; `may_change` lets a resumed run give another value."""
+    return dataclasses.field(default=default, metadata={"rule": rule, "may_change": may_change})
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    path: str = setting("", may_change=True)  # a run knows its data by content, so the files may move
+    format: str = setting("auto")
+    targets: str = setting("all", one_of("all", "last"))
+    tokenizer: str = setting("bpe", one_of("bpe", "char", "gpt2"))
+    vocab_size: int = setting(8000, at_least(300))
+    max_context: int | None = setting(None, at_least(2))
+    max_reply: int | None = setting(None, at_least(1))
+    unit: str = setting("raw", one_of(*UNITS), may_change=True)
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    family: str = setting("lm")
+    layers: int | None = setting(None, at_least(1))
+    width: int | None = setting(None, at_least(1))
+    heads: int | None = setting(None, at_least(1))
+    ffn_width: int | None = setting(None, at_least(1))
+    positions: int | None = setting(None, at_least(3))
+    norm: str | None = setting(None, one_of("pre", "post"))
+    dropout: float = setting(0.0, SHARE)
+    dtype: str = setting("auto", one_of(*DTYPES))
+
+
+SHAPE_KEYS = ("layers", "width", "heads", "ffn_width", "positions", "norm")
+
+
+@dataclass(frozen=True)
+class LossConfig:
+    context_weight: float = setting(0.0, at_least(0))
+    label_smoothing: float = setting(0.0, SHARE)
+
+
+@dataclass(frozen=True)
+class OptimizerConfig:
+    schedule: str = setting("noam", one_of("noam", "linear", "cosine", "constant"))
+    learning_rate: float | None = setting(None, POSITIVE)
+    warmup_steps: int | None = setting(None, at_least(0))
+    warmup_share: float = setting(0.1, SHARE)
+    beta1: float = setting(0.9, SHARE)
+    beta2: float = setting(0.998, SHARE)
+    epsilon: float = setting(1e-9, POSITIVE)
+    weight_decay: float = setting(0.0, at_least(0))
+    clip_norm: float = setting(1.0, POSITIVE)
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    steps: int | None = setting(None, at_least(1), may_change=True)
+    epochs: float = setting(1.0, POSITIVE, may_change=True)
+    batch_size: int = setting(8, at_least(1))
+    microbatch_size: int | None = setting(None, at_least(1), may_change=True)
+    fsdp: int = setting(1, at_least(1), may_change=True)
+    log_every: int = setting(20, at_least(1), may_change=True)
+    save_every: int = setting(200, at_least(1), may_change=True)
+    validate_every: int | None = setting(None, at_least(1), may_change=True)
+    patience: int = setting(5, at_least(0), may_change=True)
+
+
+@dataclass(frozen=True)
+class ReportConfig:
+    decoders: str = setting("greedy beam:5 topk:20 topp:0.9", may_change=True)
+    replies: int = setting(4, at_least(0), may_change=True)
+
+
+@dataclass(frozen=True)
+class Config:
+    seed: int = setting(0, SEED)
+    init_from: str = setting("")
+    data: DataConfig = DataConfig()
+    model: ModelConfig = ModelConfig()
+    loss: LossConfig = LossConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    train: TrainConfig = TrainConfig()
+    report: ReportConfig = ReportConfig()
+
+    def replace(self, values: Mapping[str, Any]) -> "Config":
+        """A copy with these dotted keys set. This is the one place where keys and values are checked."""
+        config = self
+        for key, value in values.items():
+            section, _, name = key.rpartition(".")
+            change = {name: _checked(key, value)}
+            if section:
+                change = {section: dataclasses.replace(getattr(config, section), **change)}
+            config = dataclasses.replace(config, **change)
+        return config
+
+    def flat(self) -> dict[str, Any]:
+        return flatten(dataclasses.asdict(self))
+
+
+def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in nested.items():
+        flat |= flatten(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {prefix + name: value}
+    return flat
+
+
+def _fields(section: Any, prefix: str = "") -> dict[str, dataclasses.Field]:
+    found: dict[str, dataclasses.Field] = {}
+    for field in dataclasses.fields(section):
+        nested = dataclasses.is_dataclass(field.type)
+        found |= _fields(field.type, f"{field.name}.") if nested else {prefix + field.name: field}
+    return found
+
+
+FIELDS = _fields(Config)
+
+
+def value_type(key: str) -> tuple[type, bool]:
+    """A key's type, and whether it may be None."""
+    if key not in FIELDS:
+        near = [known for known in FIELDS if known.endswith("." + key.rpartition(".")[2])]
+        siblings = [known for known in FIELDS if known.partition(".")[0] == key.partition(".")[0]]
+        hint = f"did you mean {near[0]}?" if near else suggestion(key, siblings or FIELDS)
+        raise UserError(f"There is no config key {key}; {hint}")
+    kind: Any = FIELDS[key].type
+    return (typing.get_args(kind)[0], True) if isinstance(kind, types.UnionType) else (kind, False)
+
+
+def parse_value(key: str, text: str) -> Any:
+    """A value as typed on the command line. What does not parse stays text, for `Config.replace` to refuse."""
+    kind, optional = value_type(key)
+    if optional and text.lower() in ("none", "auto"):
+        return None
+    try:
+        return kind(text)
+    except ValueError:
+        return text
+
+
+def _checked(key: str, value: Any) -> Any:
+    kind, optional = value_type(key)
+    if value is None and optional:
+        return None
+    if kind is float and type(value) is int:
+        value = float(value)
+    if type(value) is not kind or (kind is float and not math.isfinite(value)):
+        wanted = {int: "a whole number", float: "a finite number", str: "text"}[kind]
+        raise UserError(f"{key} must be {wanted}, not {value!r}.")
+    rule = FIELDS[key].metadata["rule"]
+    if not rule.holds(value):
+        raise UserError(f"{key} must be {rule.wording}, not {value!r}.")
+    return value

@@ -1,0 +1,122 @@
+"""Packs windows of a token store into rows ahead of time, so that a batch is a function of its row numbers."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jaxtyping import Int
+
+from jaxdialog.data.cache import append_array, cached_folder, map_array
+from jaxdialog.data.store import REPLY, TokenStore
+from jaxdialog.types import PackedBatch
+
+# A window is an optional persona followed by one stretch of the store. All but the length are token offsets.
+WINDOW = np.dtype(
+    [
+        ("persona_start", np.int64),
+        ("persona_length", np.int64),
+        ("start", np.int64),
+        ("counted_from", np.int64),  # earlier tokens were targets in an earlier window
+        ("replies_from", np.int64),  # earlier tokens are context, whatever their role
+        ("end", np.int64),
+    ]
+)
+
+
+def _input_lengths(windows: np.ndarray) -> Int[np.ndarray, "W"]:
+    return windows["persona_length"] + windows["end"] - windows["start"] - 1  # the last token is only a target
+
+
+def best_fit(lengths: Int[np.ndarray, "W"], row_length: int) -> Int[np.ndarray, "W"]:
+    """Each item's row: longest first, into the fullest row that has room."""
+    order = np.argsort(-lengths, kind="stable")
+    rows_with_room: dict[int, list[int]] = defaultdict(list)
+    rooms = 0  # bit r is set while some row has exactly r free places
+    chosen, row_count = [], 0
+    for length in lengths[order].tolist():
+        if fitting := rooms >> length:
+            room = length + (fitting & -fitting).bit_length() - 1
+            row = rows_with_room[room].pop()
+            if not rows_with_room[room]:
+                rooms ^= 1 << room
+        else:
+            room, row, row_count = row_length, row_count, row_count + 1
+        rows_with_room[room - length].append(row)
+        rooms |= 1 << (room - length)
+        chosen.append(row)
+    rows = np.empty_like(order)
+    rows[order] = chosen
+    return rows
+
+
+def _counting(lengths: Int[np.ndarray, "N"]) -> Int[np.ndarray, "M"]:
+    """0 … length - 1 for each length, end to end."""
+    return np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
+
+
+class PackedRows:
+    def __init__(self, store: TokenStore, row_length: int, key: Any, windows: Callable[[], Iterable[np.ndarray]]):
+        """`windows` yields them in blocks, and is called only if nothing is cached under `key`."""
+
+        def build(folder: Path) -> None:
+            append_array(folder / "row_starts", [0], np.int64)
+            done = 0
+            for block in windows():
+                rows = best_fit(_input_lengths(block), row_length)
+                append_array(folder / "windows", block[np.argsort(rows, kind="stable")], WINDOW)
+                append_array(folder / "row_starts", done + np.cumsum(np.bincount(rows)), np.int64)
+                done += len(block)
+
+        folder = cached_folder("rows", [store.sha256, row_length, key], build)
+        self.store, self.row_length = store, row_length
+        self.windows = map_array(folder / "windows", WINDOW)
+        self._row_starts = map_array(folder / "row_starts", np.int64)
+
+    def __len__(self) -> int:
+        return len(self._row_starts) - 1
+
+    @property
+    def padding_share(self) -> float:
+        return 1 - int(_input_lengths(self.windows).sum()) / (len(self) * self.row_length)
+
+    @property
+    def cut_replies(self) -> int:
+        return int(np.count_nonzero(self.store.tokens[self.windows["end"] - 1] != self.store.tokenizer.marker))
+
+    @property
+    def cut_contexts(self) -> int:
+        windows = self.windows
+        return int(np.count_nonzero(windows["start"] > windows["persona_start"] + windows["persona_length"]))
+
+    def batch(self, rows: Int[np.ndarray, "B"]) -> PackedBatch:
+        firsts = self._row_starts[rows]
+        counts = np.where(rows < 0, 0, self._row_starts[rows + 1] - firsts)
+        place_in_row = _counting(counts)
+        windows = self.windows[np.repeat(firsts, counts) + place_in_row]
+        lengths = _input_lengths(windows)
+        window = {name: np.repeat(windows[name], lengths) for name in WINDOW.names or ()}  # of each token
+        positions = _counting(lengths)
+
+        def read(positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            past_persona = positions - window["persona_length"]
+            offsets = np.where(past_persona < 0, window["persona_start"] + positions, window["start"] + past_persona)
+            # A persona that was cut still ends with the marker.
+            return offsets, np.where(past_persona == -1, self.store.tokenizer.marker, self.store.tokens[offsets])
+
+        offsets, targets = read(positions + 1)
+        roles = self.store.roles[np.searchsorted(self.store.turn_starts, offsets, side="right") - 1]
+        is_reply = (roles == REPLY) & (offsets >= window["replies_from"])
+        is_context = ~is_reply & (offsets >= window["counted_from"])
+
+        used = np.bincount(np.repeat(np.arange(len(rows)), counts), lengths, len(rows))
+        is_used = np.arange(self.row_length) < used[:, None]
+
+        def lay_out(values: np.ndarray) -> Any:
+            array = np.zeros(is_used.shape, bool if values.dtype == bool else np.int32)
+            array[is_used] = values
+            return array
+
+        segments = np.repeat(place_in_row + 1, lengths)
+        return PackedBatch(*map(lay_out, (read(positions)[1], targets, positions, segments, is_reply, is_context)))

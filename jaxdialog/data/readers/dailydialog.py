@@ -1,0 +1,56 @@
+"""DailyDialog (Li et al. 2017): a dialogue a line, with `__eou__` after every turn."""
+
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from jaxdialog.data.text_files import TextFile, lines
+from jaxdialog.errors import UserError
+from jaxdialog.types import Dialogue
+
+SEPARATOR = "__eou__"
+_RELEASE_NAMES = {"train": "train", "valid": "validation", "test": "test"}
+
+
+def locate(path: Path) -> dict[str, TextFile]:
+    """Takes the release's zip, the three zips inside it, or their unpacked contents."""
+    roots: list[TextFile] = [_archive(path) if path.is_file() else path]
+    roots.append(roots[0] / "ijcnlp_dailydialog")
+    found = {}
+    for split, name in _RELEASE_NAMES.items():
+        file = next((file for root in roots for file in _places(root, name) if file.exists()), None)
+        if file is None:
+            raise UserError(
+                f"{path} has neither {name}.zip nor {name}/dialogues_{name}.txt. Give the folder that holds "
+                "DailyDialog's train.zip, validation.zip and test.zip with --config.data.path=FOLDER."
+            )
+        found[split] = file
+    return found
+
+
+def _places(root: TextFile, name: str) -> Iterator[TextFile]:
+    text = f"dialogues_{name}.txt"
+    yield root / name / text
+    yield root / name / name / text  # unpacked into a folder named after the zip
+    yield root / text
+    if (root / f"{name}.zip").exists():
+        yield _archive(root / f"{name}.zip") / name / text
+
+
+def _archive(file: TextFile) -> zipfile.Path:
+    try:
+        return zipfile.Path(file if isinstance(file, Path) else zipfile.ZipFile(file.open("rb")))
+    except zipfile.BadZipFile:
+        raise UserError(
+            f"{file} is not a whole zip file. Give DailyDialog's zips, or the folder they are in."
+        ) from None
+
+
+def read(file: TextFile) -> Iterator[Dialogue]:
+    for number, line in lines(file):
+        if SEPARATOR in line:
+            yield Dialogue(tuple(line.rstrip().removesuffix(SEPARATOR).split(SEPARATOR)))
+        elif line.strip():
+            raise UserError(
+                f"{file}, line {number}: no {SEPARATOR}, so this is not DailyDialog; try configs/custom.py."
+            )

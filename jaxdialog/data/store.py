@@ -1,0 +1,98 @@
+"""A split's tokens on disk: every turn once, followed by the marker, whatever layout will read them."""
+
+import hashlib
+import itertools
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from jaxdialog.data.cache import append_array, map_array
+from jaxdialog.data.tokenizer import Tokenizer
+from jaxdialog.types import Dialogue
+
+CONTEXT, REPLY, PERSONA = range(3)  # a turn's role; a persona is a dialogue's first turn
+_ARRAYS = ("tokens", "turn_starts", "roles", "dialogue_starts")
+_BUFFERED_CHARACTERS = 2_000_000
+
+
+def texts_and_roles(dialogue: Dialogue) -> tuple[tuple[str, ...], tuple[int, ...]]:
+    roles = dialogue.is_reply or (CONTEXT,) + (REPLY,) * (len(dialogue.turns) - 1)
+    if dialogue.persona:
+        return (" ".join(dialogue.persona), *dialogue.turns), (PERSONA, *roles)
+    return dialogue.turns, roles
+
+
+class StoreWriter:
+    def __init__(self, folder: Path, tokenizer: Tokenizer) -> None:
+        folder.mkdir()
+        self._folder, self._tokenizer = folder, tokenizer
+        self._dtype = "uint16" if len(tokenizer) <= 2**16 else "uint32"
+        self._texts: list[str] = []
+        self._roles: list[int] = []
+        self._dialogue_ends: list[int] = []
+        self._characters = self._turns = self._tokens = self._fragments = 0
+        for name in ("turn_starts", "dialogue_starts"):
+            append_array(folder / name, [0], np.int64)
+
+    def add(self, dialogue: Dialogue) -> None:
+        texts, roles = texts_and_roles(dialogue)
+        self._texts += texts
+        self._roles += roles
+        self._turns += len(texts)
+        self._dialogue_ends.append(self._turns)
+        self._characters += sum(map(len, texts))
+        if self._characters > _BUFFERED_CHARACTERS:
+            self._flush()
+
+    def _flush(self) -> None:
+        encoded = self._tokenizer.encode(self._texts)
+        ends = np.cumsum(np.fromiter(map(len, encoded), np.int64))
+        tokens = np.fromiter(itertools.chain.from_iterable(encoded), self._dtype)
+        tokens = np.insert(tokens, ends, self._tokenizer.marker)
+        append_array(self._folder / "tokens", tokens, self._dtype)
+        append_array(self._folder / "turn_starts", self._tokens + ends + np.arange(1, len(ends) + 1), np.int64)
+        append_array(self._folder / "roles", self._roles, np.uint8)
+        append_array(self._folder / "dialogue_starts", self._dialogue_ends, np.int64)
+        self._tokens += len(tokens)
+        self._fragments += int(self._tokenizer.is_fragment[tokens].sum())
+        self._texts, self._roles, self._dialogue_ends, self._characters = [], [], [], 0
+
+    def close(self) -> None:
+        self._flush()
+        digest = hashlib.sha256()
+        for name in _ARRAYS:
+            with (self._folder / name).open("rb") as stream:
+                digest.update(hashlib.file_digest(stream, "sha256").digest())
+        facts = {"dtype": self._dtype, "sha256": digest.hexdigest(), "fragments": self._fragments}
+        (self._folder / "store.json").write_text(json.dumps(facts))
+
+
+class TokenStore:
+    def __init__(self, folder: Path, tokenizer: Tokenizer) -> None:
+        facts = json.loads((folder / "store.json").read_text())
+        self.tokenizer = tokenizer
+        self.sha256: str = facts["sha256"]  # of the contents, so the same whatever form the files had
+        self.fragments: int = facts["fragments"]
+        self.tokens = map_array(folder / "tokens", facts["dtype"])
+        self.turn_starts = map_array(folder / "turn_starts", np.int64)  # in tokens, with the end as a last entry
+        self.roles = map_array(folder / "roles", np.uint8)
+        self.dialogue_starts = map_array(folder / "dialogue_starts", np.int64)  # in turns, likewise
+
+    def __len__(self) -> int:
+        return len(self.dialogue_starts) - 1
+
+    @property
+    def replies(self) -> int:
+        return int(np.count_nonzero(self.roles == REPLY))
+
+    def text(self, turn: int) -> str:
+        return self.tokenizer.decode(self.tokens[self.turn_starts[turn] : self.turn_starts[turn + 1]].tolist())
+
+    def dialogues(self) -> Iterator[Dialogue]:
+        for first, end in itertools.pairwise(self.dialogue_starts):
+            start = first + int(self.roles[first] == PERSONA)
+            texts = tuple(map(self.text, range(first, end)))
+            is_reply = tuple((self.roles[start:end] == REPLY).tolist())
+            yield Dialogue(texts[start - first :], texts[: start - first], is_reply)

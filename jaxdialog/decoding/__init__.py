@@ -1,0 +1,1 @@
+"""One jitted loop that runs every decoder on any model that keeps the contract."""

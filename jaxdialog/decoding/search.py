@@ -1,0 +1,62 @@
+"""What the loop and its strategies exchange."""
+
+from typing import NamedTuple, Protocol
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, Key
+
+
+class Hypotheses(NamedTuple):
+    tokens: Int[Array, "B N R"]  # end markers fill the rest
+    log_prob: Float[Array, "B N"]  # minus infinity marks an unused place
+
+    def take(self, indices: Int[Array, "B M"]) -> "Hypotheses":
+        rows = jnp.arange(len(indices))[:, None]
+        return Hypotheses(self.tokens[rows, indices], self.log_prob[rows, indices])
+
+    def extend(self, tokens: Int[Array, "B N"], log_prob: Float[Array, "B N"], clock: Int[Array, "B"]) -> "Hypotheses":
+        at_clock = jnp.arange(self.tokens.shape[-1]) == clock[:, None, None]
+        return Hypotheses(jnp.where(at_clock, tokens[..., None], self.tokens), log_prob)
+
+    def keep(self, where: Bool[Array, "B N"]) -> "Hypotheses":
+        return Hypotheses(self.tokens, jnp.where(where, self.log_prob, -jnp.inf))
+
+
+class Controls(NamedTuple):
+    """Run-time values: changing them compiles nothing."""
+
+    marker: Int[Array, ""]
+    is_banned: Bool[Array, "V"]  # ids that stand for no text
+    is_blank: Bool[Array, "V"]  # a reply cannot end while it holds only these
+    max_tokens: Int[Array, ""]
+    temperature: Float[Array, ""]
+    top_p: Float[Array, ""]
+
+    def ends(self, tokens: Int[Array, "B N"], clock: Int[Array, "B"]) -> Bool[Array, "B N"]:
+        return (tokens == self.marker) | (clock[:, None] + 1 >= self.max_tokens)
+
+
+class Strategy(Protocol):
+    """A frozen value, which is part of the compiled loop's key."""
+
+    @property
+    def width(self) -> int:
+        """Live hypotheses for each prompt."""
+
+    @property
+    def results(self) -> int:
+        """Finished hypotheses kept for each prompt."""
+
+    def start(self) -> Float[Array, "N"]:
+        """The log-probabilities with which the live hypotheses begin."""
+
+    def advance(
+        self,
+        live: Hypotheses,
+        finished: Hypotheses,
+        log_probs: Float[Array, "B N V"],
+        clock: Int[Array, "B"],
+        keys: Key[Array, "B"],
+        controls: Controls,
+    ) -> tuple[Hypotheses, Hypotheses, Int[Array, "B N"] | None]:
+        """The live and finished hypotheses one token later, and each live one's parent if they were reordered."""

@@ -1,0 +1,129 @@
+"""Wires one stage: checks the run folder, prepares the data, and trains."""
+
+import itertools
+import math
+from pathlib import Path
+
+import jax
+
+from jaxdialog import families, loading
+from jaxdialog.config import Config
+from jaxdialog.console import log
+from jaxdialog.data import pipeline
+from jaxdialog.data.packing import PackedRows
+from jaxdialog.errors import UserError
+from jaxdialog.preparation import Prepared, prepare, total_steps
+from jaxdialog.sharding import make_mesh
+from jaxdialog.storage.checkpoints import Checkpoints
+from jaxdialog.storage.metrics_log import metrics_log
+from jaxdialog.storage.run_folder import RunFolder
+from jaxdialog.training import loop, validation
+from jaxdialog.training.optimizer import make_optimizer, make_schedule
+from jaxdialog.training.step import Trainer, TrainState, default_microbatch
+from jaxdialog.types import Params, Progress
+
+VALIDATION_INTERVAL_RANGE = (50, 2000)  # an epoch, within these bounds
+
+
+def train(requested: Config, workdir: Path) -> Prepared:
+    """Trains to the end, or goes on from the latest checkpoint in `workdir`."""
+    mesh = make_mesh(requested.train.fsdp)
+    run = RunFolder(workdir)
+    with run.locked():
+        if run.exists:
+            prepared = prepare(run.resumed_config(requested), loading.run_tokenizer(run))
+            used = {split: prepared.stores[split].sha256 for split in ("train", "valid")}
+            run.require_same_data(used, requested.data.path)
+            run.write_config(prepared.config)
+        else:
+            prepared = prepare(requested)
+            data = {split: store.sha256 for split, store in prepared.stores.items()}
+            run.create(requested, prepared.config, prepared.tokenizer.file_name, prepared.tokenizer.serialized, data)
+        _train(prepared, run, mesh)
+    return prepared
+
+
+def build_trainer(config: Config, rows: PackedRows, mesh: jax.sharding.Mesh) -> Trainer:
+    model = families.build_model(config)
+    schedule = make_schedule(config.optimizer, total_steps(config, rows))
+    optimizer = make_optimizer(config.optimizer, schedule)
+    microbatch_size = config.train.microbatch_size or default_microbatch(rows.row_length)
+    shapes = families.param_shapes(model)
+    return Trainer(model, config.loss, optimizer, schedule, mesh, config.seed, microbatch_size, shapes)
+
+
+def _train(prepared: Prepared, run: RunFolder, mesh: jax.sharding.Mesh) -> None:
+    config, rows = prepared.config, prepared.train_rows
+    checkpoints, steps = Checkpoints(run.path), total_steps(config, rows)
+    resuming = bool(checkpoints.steps())
+    progress = checkpoints.progress() if resuming else Progress()
+    checkpoints.prune({progress.step, progress.best_step})
+
+    if progress.step < steps and not loop.has_stopped_early(progress, config.train):
+        trainer = build_trainer(config, rows, mesh)
+        _describe(prepared, trainer)
+        valid_rows = families.build_layout(config).rows(prepared.stores["valid"], config.data.targets)
+        valid_batch_size = min(trainer.microbatch_size, math.ceil(len(valid_rows) / mesh.size)) * mesh.size
+
+        def validate(params: Params, batches: int | None) -> validation.Likelihood:
+            chosen = itertools.islice(pipeline.ordered_batches(valid_rows, valid_batch_size), batches)
+            return validation.measure(trainer.model, params, chosen, mesh)
+
+        low, high = VALIDATION_INTERVAL_RANGE
+        with (
+            metrics_log(run.path, progress.step if resuming else -1) as write_line,
+            pipeline.training_batches(rows, config.train.batch_size, config.seed, progress.step) as batches,
+        ):
+            progress = loop.Loop(
+                trainer=trainer,
+                config=config.train,
+                total_steps=steps,
+                validate_every=config.train.validate_every or min(max(len(rows) // config.train.batch_size, low), high),
+                validate=validate,
+                write_line=write_line,
+                save=lambda state, progress: checkpoints.save(state.params, state.optimizer, progress),
+                wait_for_save=checkpoints.wait,
+                progress=progress,
+            ).run(_restore(trainer, checkpoints, progress.step) if resuming else _start(trainer, prepared), batches)
+
+    if loop.has_stopped_early(progress, config.train):
+        log.info(
+            "Stopped early at step %d: no gain in %d validations. To go on, give --config.train.patience=0.",
+            *(progress.step, progress.stale_validations),
+        )
+    log.info("%s is trained to step %d; its best checkpoint is step %d.", run.path, progress.step, progress.best_step)
+
+
+def _start(trainer: Trainer, prepared: Prepared) -> TrainState:
+    name = prepared.config.init_from
+    if not name:
+        return trainer.fresh_state()
+    source = prepared.source or loading.open_source(name)
+    if source.tokenizer.sha256 != prepared.tokenizer.sha256:
+        raise UserError(f"{name} now has another tokenizer than when this run was made; use a new --workdir.")
+    return trainer.fresh_state(source.read_params())
+
+
+def _restore(trainer: Trainer, checkpoints: Checkpoints, step: int) -> TrainState:
+    log.info("Resuming from step %d.", step)
+    return TrainState(*(checkpoints.restore(step, *item) for item in trainer.state_shapes._asdict().items()))
+
+
+def _describe(prepared: Prepared, trainer: Trainer) -> None:
+    rows, stores = prepared.train_rows, prepared.stores
+    for split, store in stores.items():
+        log.info(
+            f"{split}: {len(store):,} dialogues, {store.replies:,} replies, {len(store.tokens):,} tokens "
+            f"({store.fragments / len(store.tokens):.2%} are parts of characters that the vocabulary lacks)."
+        )
+    data = prepared.config.data
+    log.info(
+        f"Training on {len(rows):,} rows of {rows.row_length} tokens ({rows.padding_share:.1%} padding). "
+        f"{rows.cut_replies:,} replies are cut to {data.max_reply} tokens, and "
+        f"{rows.cut_contexts:,} windows lose older context to the limit of {data.max_context}."
+    )
+    count = sum(leaf.size for leaf in jax.tree.leaves(trainer.param_shapes))
+    log.info(
+        f"{count / 1e6:.1f}M parameters, {data.vocab_size:,} token ids, {trainer.model.dtype} products, "
+        f"{trainer.mesh.size} x {jax.devices()[0].device_kind}."
+    )

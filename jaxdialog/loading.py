@@ -1,0 +1,99 @@
+"""Opens MODEL: a run folder, a Hugging Face GPT-2 folder, or a Hugging Face name."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import flax.linen as nn
+import jax
+
+from jaxdialog.config import Config
+from jaxdialog.data.tokenizer import BytePairs, Tokenizer, tokenizer_class
+from jaxdialog.errors import UserError
+from jaxdialog.families import build_model, param_shapes
+from jaxdialog.models import gpt2
+from jaxdialog.storage import hugging_face
+from jaxdialog.storage.files import read_json
+from jaxdialog.storage.run_folder import RunFolder
+from jaxdialog.types import Params
+
+IMPORTED_MAX_REPLY = 64
+
+
+class Source(NamedTuple):
+    """A model whose weights have not been read yet."""
+
+    config: Config
+    tokenizer: Tokenizer
+    read_params: Callable[[], Params]  # in float32
+    run: RunFolder | None
+
+
+class LoadedModel(NamedTuple):
+    config: Config
+    tokenizer: Tokenizer
+    model: nn.Module
+    params: Params
+
+
+def run_tokenizer(run: RunFolder) -> Tokenizer:
+    return tokenizer_class(run.config().data.tokenizer)(run.tokenizer_bytes())
+
+
+def open_source(name: str, checkpoint: str = "best") -> Source:
+    run = RunFolder(Path(name).expanduser())
+    return _open_run(run, checkpoint) if run.exists else _open_hugging_face(name, checkpoint)
+
+
+def _open_run(run: RunFolder, checkpoint: str) -> Source:
+    from jaxdialog.storage.checkpoints import Checkpoints  # Orbax is slow to import
+
+    config, checkpoints = run.config(), Checkpoints(run.path)
+    step = checkpoints.find(checkpoint)
+
+    def read_params() -> Params:
+        place = functools.partial(
+            jax.ShapeDtypeStruct, sharding=jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+        )
+        shapes = jax.tree.map(lambda leaf: place(leaf.shape, leaf.dtype), param_shapes(build_model(config)))
+        return checkpoints.restore(step, "params", shapes)
+
+    return Source(config, run_tokenizer(run), read_params, run)
+
+
+def _open_hugging_face(name: str, checkpoint: str) -> Source:
+    folder = hugging_face.locate(name)
+    if checkpoint not in ("best", "latest"):
+        raise UserError(f"{name} is not a run folder, so it has no checkpoint {checkpoint}; leave --checkpoint out.")
+    settings = gpt2.settings(read_json(folder / "config.json"), name)
+    max_reply = min(IMPORTED_MAX_REPLY, settings["model.positions"] // 2)
+    limits = {"data.max_reply": max_reply, "data.max_context": settings["model.positions"] - max_reply}
+    config = Config().replace(settings | limits)
+    tokenizer = BytePairs.from_hugging_face(folder)
+    if len(tokenizer) > config.data.vocab_size:
+        raise UserError(
+            f"{name} has {len(tokenizer)} tokens but only {config.data.vocab_size} embeddings; "
+            "give it the tokenizer that it was trained with."
+        )
+
+    def read_params() -> Params:
+        shapes = param_shapes(build_model(config))
+        return gpt2.import_params(hugging_face.read_tensors(folder), shapes, settings["model.layers"], name)
+
+    return Source(config, tokenizer, read_params, None)
+
+
+def load_weights(source: Source, dtype: str | None = None) -> LoadedModel:
+    """For inference: the matrices that only enter products are cast once, instead of at every step."""
+    config = source.config.replace({"model.dtype": dtype} if dtype else {})
+    model = build_model(config)
+
+    def place(path: tuple, leaf: jax.Array) -> jax.Array:
+        return jax.device_put(leaf.astype(model.dtype) if path[-1].key in ("kernel", "token_table") else leaf)
+
+    return LoadedModel(config, source.tokenizer, model, jax.tree.map_with_path(place, source.read_params()))
+
+
+def load_model(name: str, checkpoint: str = "best", dtype: str | None = None) -> LoadedModel:
+    return load_weights(open_source(name, checkpoint), dtype)

@@ -1,0 +1,1 @@
+"""Scores of text against references. Plain Python, so that scoring starts at once."""

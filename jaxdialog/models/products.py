@@ -1,0 +1,52 @@
+"""Matrix products with low-precision operands and float32 results, in both passes."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxdialog.runtime import on_cpu
+
+
+def _has_cpu_cliffs(x: Array) -> bool:
+    return x.dtype == jnp.bfloat16 and on_cpu()
+
+
+def dot(a: Float[Array, "*G M K"], b: Array, transposed: bool = False) -> Float[Array, "*G M N"]:
+    """a @ b, or a @ bᵀ."""
+    if a.shape[-2] == 1 and _has_cpu_cliffs(a):  # one bfloat16 row is ten times slower than two
+        return dot(jnp.concatenate([a, a], axis=-2), b, transposed)[..., :1, :]
+    spec = "...mk,...nk->...mn" if transposed else "...mk,...kn->...mn"
+    return jnp.einsum(spec, a, b, preferred_element_type=jnp.float32)
+
+
+def dot_over_rows(a: Float[Array, "*G M K"], b: Float[Array, "*G M N"]) -> Float[Array, "*G K N"]:
+    """aᵀ @ b, the shape of every weight gradient."""
+    if not (_has_cpu_cliffs(a) and jax.__version_info__ < (0, 12)):
+        return jnp.einsum("...mk,...mn->...kn", a, b, preferred_element_type=jnp.float32)
+    # Older XLA runs that product in float32 at a third of the speed, and folds a plain transpose back into it.
+    *groups, rows, columns = a.shape
+    blocks = a.reshape(*groups, -1, math.gcd(rows, 16), columns)
+    return dot(jnp.moveaxis(blocks, -1, -3).reshape(*groups, columns, rows), b)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
+def matmul(a: Float[Array, "*G M K"], b: Array, dtype: jnp.dtype, transposed: bool = False) -> Float[Array, "*G M N"]:
+    """`dot` with operands cast to `dtype`. Plain autodiff would run the backward products in float32."""
+    return _forward(a, b, dtype, transposed)[0]
+
+
+def _forward(a: Array, b: Array, dtype: jnp.dtype, transposed: bool) -> tuple[Array, tuple[Array, Array]]:
+    a, b = a.astype(dtype), b.astype(dtype)
+    return dot(a, b, transposed), (a, b)
+
+
+def _backward(dtype: jnp.dtype, transposed: bool, operands: tuple[Array, Array], grad: Array) -> tuple[Array, Array]:
+    a, b = operands
+    grad = grad.astype(dtype)
+    return dot(grad, b, not transposed), dot_over_rows(grad, a) if transposed else dot_over_rows(a, grad)
+
+
+matmul.defvjp(_forward, _backward)

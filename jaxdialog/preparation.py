@@ -1,0 +1,101 @@
+"""Resolves a config against its data: the tokenizer, the token stores, and every key that was left to work out."""
+
+import math
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jaxdialog import families
+from jaxdialog.config import SHAPE_KEYS, Config
+from jaxdialog.data.concatenated import limits_from_data, row_length
+from jaxdialog.data.corpus import Corpus
+from jaxdialog.data.packing import PackedRows
+from jaxdialog.data.store import TokenStore
+from jaxdialog.data.tokenizer import Tokenizer
+from jaxdialog.errors import UserError
+from jaxdialog.loading import Source, open_source
+from jaxdialog.training.optimizer import default_warmup, noam_peak
+
+MOST_POSITIONS = 1024  # of a new model whose limits come from its data
+
+
+class Prepared(NamedTuple):
+    config: Config
+    tokenizer: Tokenizer
+    stores: dict[str, TokenStore]
+    train_rows: PackedRows
+    source: Source | None  # init_from, if it had to be opened
+
+
+def total_steps(config: Config, rows: PackedRows) -> int:
+    return config.train.steps or math.ceil(config.train.epochs * len(rows) / config.train.batch_size)
+
+
+def prepare(config: Config, tokenizer: Tokenizer | None = None) -> Prepared:
+    """A run that resumes brings its tokenizer. Checks that need no data come first."""
+    families.family(config)
+    corpus = Corpus(config.data)
+    source = open_source(config.init_from) if config.init_from and tokenizer is None else None
+    if source:
+        config, tokenizer = _inherit(config, source), source.tokenizer
+    _check_shape(config)
+    if tokenizer is None:
+        tokenizer = corpus.train_tokenizer()
+        config = config.replace({"data.vocab_size": len(tokenizer)})
+    stores = corpus.stores(tokenizer)
+    config = _with_limits(config, stores["train"])
+    rows = families.build_layout(config).rows(stores["train"], config.data.targets, training=True)
+    width = config.model.width or 0
+    worked_out = {
+        "model.ffn_width": 4 * width,
+        "optimizer.learning_rate": noam_peak(width),
+        "optimizer.warmup_steps": default_warmup(config.optimizer, total_steps(config, rows)),
+    }
+    config = _fill(config, worked_out).replace({"data.path": str(Path(config.data.path).expanduser().absolute())})
+    return Prepared(config, tokenizer, stores, rows, source)
+
+
+def _fill(config: Config, values: dict[str, Any]) -> Config:
+    flat = config.flat()
+    return config.replace({key: value for key, value in values.items() if flat[key] is None})
+
+
+def _inherit(config: Config, source: Source) -> Config:
+    theirs, ours = source.config.flat(), config.flat()
+    shape = {key: theirs[key] for key in (f"model.{name}" for name in SHAPE_KEYS)}
+    for key, value in shape.items():
+        if ours[key] not in (None, value):
+            raise UserError(
+                f"{key} is {ours[key]} here but {value} in init_from={config.init_from}. "
+                "Choose a variant of that shape, or :gpt2, which takes any."
+            )
+    return config.replace(shape | {key: theirs[key] for key in ("data.tokenizer", "data.vocab_size")})
+
+
+def _check_shape(config: Config) -> None:
+    model, data = config.model, config.data
+    if model.layers is None or model.width is None or model.heads is None or model.norm is None:
+        raise UserError("Set init_from, or else model.layers, model.width, model.heads and model.norm.")
+    if data.tokenizer == "gpt2" and not config.init_from:
+        raise UserError("data.tokenizer=gpt2 comes only with init_from; choose bpe or char.")
+    if model.width % model.heads:
+        raise UserError(f"model.heads ({model.heads}) must divide model.width ({model.width}).")
+    check_limits(config)
+
+
+def check_limits(config: Config) -> None:
+    model, data = config.model, config.data
+    if model.positions and (data.max_context or 2) + (data.max_reply or 1) > model.positions:
+        raise UserError(
+            f"data.max_context + data.max_reply exceeds the model's {model.positions} positions; lower them."
+        )
+
+
+def _with_limits(config: Config, train: TokenStore) -> Config:
+    context, reply = config.data.max_context, config.data.max_reply
+    if context is None or reply is None:
+        positions = config.model.positions or max(MOST_POSITIONS, 2 * (context or reply or 0))
+        from_data = limits_from_data(train, positions)
+        reply = reply or min(from_data[1], positions - (context or 2))
+        context = context or min(from_data[0], positions - reply)
+    limits = {"data.max_context": context, "data.max_reply": reply, "model.positions": row_length(context, reply)}
+    return _fill(config, limits)

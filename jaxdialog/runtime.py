@@ -1,0 +1,46 @@
+"""What depends on the machine: where caches go, which dtype is fast, and process-wide tuning."""
+
+import ctypes
+import os
+import platform
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+from numpy._core._multiarray_umath import __cpu_features__
+
+
+def cache_root() -> Path:
+    """Per user and private: it holds users' tokenised text, and compiled code that this process will run."""
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    root = Path(os.environ.get("JAXDIALOG_CACHE") or home / "jaxdialog").absolute()
+    root.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return root
+
+
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def product_dtype(name: str) -> jnp.dtype:
+    """The dtype of matrix products. `auto` is bfloat16 only where the hardware has it; emulated, it is slower."""
+    if name == "auto":
+        if on_cpu():
+            native = __cpu_features__.get("AVX512BF16", False)
+        else:
+            capability = getattr(jax.local_devices()[0], "compute_capability", "")  # NVIDIA's starts at 8.0
+            native = not capability.startswith(("5.", "6.", "7."))
+        name = "bfloat16" if native else "float32"
+    return jnp.dtype(name)
+
+
+def tune_process() -> None:
+    """Settings that belong to a whole process, so the commands make them and the library does not."""
+    if not jax.config.jax_compilation_cache_dir:
+        jax.config.update("jax_compilation_cache_dir", str(cache_root() / "compiled"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    if platform.libc_ver()[0] == "glibc":
+        # Keep freed memory in one heap: otherwise every step pays page faults for all its scratch memory.
+        trim_threshold, mmap_max, arena_max = -1, -4, -8
+        for option, value in ((trim_threshold, 2**31 - 1), (mmap_max, 0), (arena_max, 1)):
+            ctypes.CDLL(None).mallopt(option, value)

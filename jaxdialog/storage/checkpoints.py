@@ -1,0 +1,103 @@
+"""Orbax checkpoints, of which the best and the latest are kept. No other module touches Orbax."""
+
+import contextlib
+import logging
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import orbax.checkpoint as ocp
+
+from jaxdialog.errors import UserError
+from jaxdialog.storage.files import read_json
+from jaxdialog.types import Params, Progress
+
+logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs a traceback for each error that it also raises
+
+
+class Checkpoints:
+    """Orbax writes a step under a temporary name, and old steps are renamed before they are deleted.
+
+    So a folder whose name is a number is always whole, whenever the process was killed.
+    """
+
+    def __init__(self, run: Path) -> None:
+        self._run = run
+        self._folder = (run / "checkpoints").absolute()
+        self._writer: ocp.AsyncCheckpointer | None = None
+        self._keep: set[int] = set()
+
+    def steps(self) -> list[int]:
+        return sorted(int(path.name) for path in self._folder.glob("*") if path.name.isdecimal())
+
+    def progress(self) -> Progress:
+        """As of the latest checkpoint."""
+        saved = read_json(self._folder / str(self.steps()[-1]) / "progress" / "metadata")
+        return Progress(**saved | {"unlogged": tuple(saved["unlogged"])})
+
+    def find(self, which: str) -> int:
+        """The step that `best`, `latest` or a number stands for."""
+        steps = self.steps()
+        if not steps:
+            raise UserError(f"{self._run} has no checkpoint yet; train it first.")
+        named = {"best": self.progress().best_step, "latest": steps[-1]}
+        step = named.get(which, int(which) if which.isdecimal() else None)
+        if step is None or step not in steps:
+            raise UserError(f"{self._run} has no checkpoint {which}; choose best, latest or one of the steps {steps}.")
+        return step
+
+    def restore(self, step: int, item: str, shapes: Any) -> Any:
+        """`params` or `optimizer`, placed as `shapes` says, whatever devices saved it."""
+        folder = self._folder / str(step) / item
+        try:
+            with ocp.Checkpointer(ocp.StandardCheckpointHandler()) as reader:
+                return reader.restore(folder, args=ocp.args.StandardRestore(shapes))
+        except Exception as error:  # Orbax and TensorStore raise many kinds, plain Exception among them
+            raise UserError(f"{folder} cannot be read ({_first_line(error)}). Restore it from a copy.") from None
+
+    def save(self, params: Params, optimizer: Any, progress: Progress) -> None:
+        """Returns once the arrays are on the host. Older steps go only after this one is whole."""
+        self.wait()
+        if self._writer is None:
+            self._writer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
+        self._keep = {progress.step, progress.best_step}
+        items = ocp.args.Composite(
+            params=ocp.args.StandardSave(params),
+            optimizer=ocp.args.StandardSave(optimizer),
+            progress=ocp.args.JsonSave(progress._asdict()),
+        )
+        with self._reporting_failure():
+            self._writer.save(self._folder / str(progress.step), args=items)
+
+    def wait(self) -> None:
+        if self._writer is not None:
+            with self._reporting_failure():
+                self._writer.wait_until_finished()
+            self.prune(self._keep)
+
+    def prune(self, keep: set[int]) -> None:
+        """Deletes other steps, and whatever an interrupted save or deletion left."""
+        for step in set(self.steps()) - keep:
+            (self._folder / str(step)).rename(self._folder / f"{step}.deleted")
+        for pattern in ("*.deleted", "*.orbax-checkpoint-tmp*"):
+            for leftover in self._folder.glob(pattern):
+                shutil.rmtree(leftover, ignore_errors=True)
+
+    @contextlib.contextmanager
+    def _reporting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._writer = None
+            steps = self.steps()
+            self.prune(set(steps))
+            intact = f" The checkpoint of step {steps[-1]} is intact." if steps else ""
+            raise UserError(
+                f"Could not save to {self._folder} ({_first_line(error)}).{intact} "
+                "If the disk is full, free some space and run the same command."
+            ) from None
+
+
+def _first_line(error: BaseException) -> str:
+    return str(error.__cause__ or error).partition("\n")[0].partition(" [")[0][:300]

@@ -1,0 +1,45 @@
+"""metrics.jsonl, and the same numbers as TensorBoard events."""
+
+import contextlib
+import json
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from tensorboardX.proto.event_pb2 import Event
+from tensorboardX.proto.summary_pb2 import Summary
+from tensorboardX.record_writer import RecordWriter
+
+from jaxdialog.storage.files import replacing
+
+
+@contextlib.contextmanager
+def metrics_log(run: Path, last_kept_step: int) -> Iterator[Callable[[dict[str, Any]], None]]:
+    """Yields a function that appends a line. Lines past the checkpoint are dropped first: their steps come again."""
+    file = run / "metrics.jsonl"
+    whole_lines = file.read_text().split("\n")[:-1] if file.exists() else []
+    kept = [line for line in map(json.loads, whole_lines) if line["step"] <= last_kept_step]
+    with replacing(file, "w") as stream:
+        stream.writelines(json.dumps(line) + "\n" for line in kept)
+
+    (run / "tensorboard").mkdir(exist_ok=True)
+    # The library's SummaryWriter works in a thread, where a full disk would go unreported.
+    events = RecordWriter(str((run / "tensorboard" / "events.out.tfevents.jaxdialog").absolute()))
+    with contextlib.closing(events), file.open("a") as stream:
+
+        def write_event(line: dict[str, Any]) -> None:
+            values = [Summary.Value(tag=key, simple_value=line[key]) for key in line if key not in ("step", "time")]
+            event = Event(wall_time=line["time"], step=line["step"], summary=Summary(value=values))
+            events.write(event.SerializeToString())
+
+        def write_line(line: dict[str, Any]) -> None:
+            line = line | {"time": round(time.time(), 3)}
+            print(json.dumps(line), file=stream, flush=True)
+            write_event(line)
+            events.flush()
+
+        events.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
+        for line in kept:
+            write_event(line)
+        yield write_line

@@ -1,0 +1,133 @@
+"""A run folder's identity, and the checks that keep two different runs out of one folder."""
+
+import contextlib
+import dataclasses
+import hashlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from jaxdialog import __version__
+from jaxdialog.config import FIELDS, Config, flatten
+from jaxdialog.errors import UserError
+from jaxdialog.storage.files import read_json, replacing, write_json
+
+FORMAT_VERSION = 1
+_LOCK = "run.lock"
+_ELSEWHERE = "or start a new run with --workdir=ANOTHER_FOLDER."
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def exists(self) -> bool:
+        """run.json is written last, so a folder without it holds nothing to lose."""
+        return (self.path / "run.json").is_file()
+
+    def _manifest(self) -> dict[str, Any]:
+        manifest = read_json(self.path / "run.json")
+        version = manifest.get("format_version")
+        if version != FORMAT_VERSION:
+            raise UserError(
+                f"{self.path} has format version {version}, and this jaxdialog reads {FORMAT_VERSION}; upgrade jaxdialog."
+            )
+        return manifest
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system releases the lock however the process ends."""
+        if self.path.exists() and not self.path.is_dir():
+            raise UserError(f"{self.path} is a file; give a folder with --workdir.")
+        self.path.mkdir(parents=True, exist_ok=True)
+        if not self.exists and not (self.path / _LOCK).exists() and any(self.path.iterdir()):
+            raise UserError(f"{self.path} holds files that are not a run's; empty it {_ELSEWHERE}")
+        lock = filelock.FileLock(self.path / _LOCK, timeout=0)
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            raise UserError(f"Another process is training in {self.path}; wait for it, {_ELSEWHERE}") from None
+        try:
+            yield
+        finally:
+            lock.release()
+            if not self.exists and {file.name for file in self.path.iterdir()} <= {_LOCK}:
+                (self.path / _LOCK).unlink(missing_ok=True)
+                with contextlib.suppress(OSError):
+                    self.path.rmdir()
+
+    def create(
+        self, requested: Config, resolved: Config, tokenizer_name: str, tokenizer: bytes, data: Mapping[str, str]
+    ) -> None:
+        with replacing(self.path / tokenizer_name) as stream:
+            stream.write(tokenizer)
+        self.write_config(resolved)
+        manifest = {
+            "format_version": FORMAT_VERSION,
+            "created_with": __version__,
+            "tokenizer": {"file": tokenizer_name, "sha256": hashlib.sha256(tokenizer).hexdigest()},
+            "data_sha256": dict(data),
+            "requested": dataclasses.asdict(requested),
+            "resolved": dataclasses.asdict(resolved),
+        }
+        write_json(self.path / "run.json", manifest)
+
+    def write_config(self, config: Config) -> None:
+        write_json(self.path / "config.json", dataclasses.asdict(config))
+
+    def config(self) -> Config:
+        """config.json, which may differ from the first start's only in the keys that may change."""
+        manifest = self._manifest()
+        config = Config().replace(flatten(read_json(self.path / "config.json")))
+        if edits := _differences(config, _saved(manifest["resolved"])):
+            raise UserError(f"{self.path / 'config.json'} was edited: the run was made with {edits}. Undo the edit.")
+        return config
+
+    def resumed_config(self, requested: Config) -> Config:
+        """The run's own settings, with the request's values for the keys that may change."""
+        config = self.config()
+        if changes := _differences(requested, _saved(self._manifest()["requested"]), config):
+            raise UserError(f"{self.path} was made with {changes}. Give the same settings to resume, {_ELSEWHERE}")
+        return config.replace({key: value for key, value in requested.flat().items() if _may_change(key)})
+
+    def tokenizer_bytes(self) -> bytes:
+        entry = self._manifest()["tokenizer"]
+        file = self.path / Path(entry["file"]).name
+        if not file.exists() or hashlib.sha256(serialized := file.read_bytes()).hexdigest() != entry["sha256"]:
+            raise UserError(
+                f"{file} is missing, or is not the tokenizer that this run was trained with; put that back."
+            )
+        return serialized
+
+    def require_same_data(self, data: Mapping[str, str], source: str, advice: str = _ELSEWHERE) -> None:
+        saved = self._manifest()["data_sha256"]
+        if changed := [split for split, sha256 in data.items() if saved[split] != sha256]:
+            raise UserError(
+                f"The {' and '.join(changed)} data in {source} is not what {self.path} was made with. "
+                f"Give the original with --config.data.path=PATH, {advice}"
+            )
+
+
+def _may_change(key: str) -> bool:
+    return FIELDS[key].metadata["may_change"]
+
+
+def _saved(nested: Mapping[str, Any]) -> Config:
+    return Config().replace(flatten(nested))
+
+
+def _differences(new: Config, old: Config, *also_fine: Config) -> str:
+    accepted = [config.flat() for config in (old, *also_fine)]
+    return ", ".join(
+        f"{key}={_shown(accepted[0][key])} (not {_shown(value)})"
+        for key, value in new.flat().items()
+        if not _may_change(key) and all(value != config[key] for config in accepted)
+    )
+
+
+def _shown(value: Any) -> str:
+    return "auto" if value is None else str(value) or "''"

@@ -1,0 +1,119 @@
+"""The train step: jitted, sharded and donated, with gradients accumulated over microbatches."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.sharding import Mesh
+from jaxtyping import Array, Float, Int
+
+from jaxdialog import sharding
+from jaxdialog.config import LossConfig
+from jaxdialog.runtime import on_cpu
+from jaxdialog.training.optimizer import Schedule
+from jaxdialog.types import LossSums, PackedBatch, Params
+
+CPU_MICROBATCH_TOKENS, ACCELERATOR_MICROBATCH_TOKENS = 2048, 16384  # on each device
+_INIT_STREAM, _DROPOUT_STREAM = range(2)
+
+
+class TrainState(NamedTuple):
+    params: Params
+    optimizer: optax.OptState
+
+
+class StepResult(NamedTuple):
+    sums: LossSums
+    grad_norm: Float[Array, ""]
+    learning_rate: Float[Array, ""]
+
+
+def default_microbatch(row_length: int) -> int:
+    """Rows that one device takes at once."""
+    return max(1, (CPU_MICROBATCH_TOKENS if on_cpu() else ACCELERATOR_MICROBATCH_TOKENS) // row_length)
+
+
+def split_batch(batch: PackedBatch, rows_per_device: int, mesh: Mesh) -> PackedBatch:
+    """[B, T] to equal microbatches [A, B / A, T]. Empty rows fill the end, so any batch suits any mesh."""
+    rows = len(batch.inputs)
+    count = -(-rows // (rows_per_device * mesh.size))
+    size = -(-rows // (count * mesh.size)) * mesh.size
+    split = jax.tree.map(lambda x: np.pad(x, ((0, count * size - rows), (0, 0))).reshape(count, size, -1), batch)
+    return jax.device_put(split, sharding.rows_sharding(mesh, axis=1))
+
+
+@dataclass(frozen=True)
+class Trainer:
+    model: nn.Module
+    loss: LossConfig
+    optimizer: optax.GradientTransformation
+    schedule: Schedule
+    mesh: Mesh
+    seed: int
+    microbatch_size: int
+    param_shapes: Params
+
+    @functools.cached_property
+    def state_shapes(self) -> TrainState:
+        """Shapes that carry today's shardings, which is what a checkpoint is restored into."""
+        shapes = TrainState(self.param_shapes, jax.eval_shape(self.optimizer.init, self.param_shapes))
+        return jax.tree.map(
+            lambda leaf, placed: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=placed),
+            shapes,
+            sharding.state_shardings(self.mesh, shapes),
+        )
+
+    @functools.cached_property
+    def _shardings(self) -> TrainState:
+        return jax.tree.map(lambda leaf: leaf.sharding, self.state_shapes)
+
+    def fresh_state(self, params: Params | None = None) -> TrainState:
+        """Created already sharded. Given weights get a new optimiser, so fine-tuning inherits no moments."""
+        if params is None:
+            init = jax.jit(
+                lambda key: self.model.init(key, method="build")["params"], out_shardings=self._shardings.params
+            )
+            params = init(jax.random.fold_in(jax.random.key(self.seed), _INIT_STREAM))
+        params = jax.device_put(params, self._shardings.params)
+        return TrainState(params, jax.jit(self.optimizer.init, out_shardings=self._shardings.optimizer)(params))
+
+    def step(self, state: TrainState, batch: PackedBatch, number: int) -> tuple[TrainState, StepResult]:
+        """Takes step `number`, counted from 1. `state` is given up."""
+        with jax.set_mesh(self.mesh):
+            return self._jitted_step(state, split_batch(batch, self.microbatch_size, self.mesh), np.int32(number))
+
+    @functools.cached_property
+    def _jitted_step(self) -> Any:
+        def train_step(state: TrainState, microbatches: PackedBatch, number: Array) -> tuple[TrainState, StepResult]:
+            sums, grads = self.gradients(state.params, microbatches, number)
+            updates, optimizer = self.optimizer.update(grads, state.optimizer, state.params)
+            result = StepResult(sums, optax.tree.norm(grads), self.schedule(number))
+            return TrainState(optax.apply_updates(state.params, updates), optimizer), result
+
+        return jax.jit(train_step, out_shardings=(self._shardings, sharding.replicated(self.mesh)), donate_argnums=0)
+
+    def gradients(self, params: Params, microbatches: PackedBatch, number: Int[Array, ""]) -> tuple[LossSums, Params]:
+        """The gradient of the whole batch's loss: sums over all microbatches, divided once."""
+        count, size = microbatches.inputs.shape[:2]
+        step_key = jax.random.fold_in(jax.random.fold_in(jax.random.key(self.seed), _DROPOUT_STREAM), number)
+
+        def total(params: Params, index: Array | int) -> tuple[Array, LossSums]:
+            keys = jax.vmap(functools.partial(jax.random.fold_in, step_key))(index * size + jnp.arange(size))
+            batch = jax.tree.map(lambda x: x[index], microbatches)
+            sums: Any = self.model.apply({"params": params}, batch, self.loss, keys, method="loss")
+            return sums.total, sums
+
+        def add(index: Array, so_far: Any) -> Any:
+            return jax.tree.map(jnp.add, so_far, jax.grad(total, has_aux=True)(params, index))
+
+        if count == 1:
+            grads, sums = jax.grad(total, has_aux=True)(params, 0)
+        else:
+            zeros = optax.tree.zeros_like(params), LossSums(*jnp.zeros(len(LossSums._fields)))
+            grads, sums = jax.lax.fori_loop(0, count, add, zeros)
+        return sums, jax.tree.map(lambda grad: grad / jnp.maximum(sums.count, 1), grads)

@@ -1,0 +1,66 @@
+"""The records and contracts that the layers pass to each other."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+if TYPE_CHECKING:
+    import numpy as np
+    from jaxtyping import Array, Bool, Float, Int
+
+Params = Any  # a tree of arrays: the model's Flax `params` collection
+SPLITS = ("train", "valid", "test")
+
+
+class Dialogue(NamedTuple):
+    """What every reader yields."""
+
+    turns: tuple[str, ...]
+    persona: tuple[str, ...] = ()
+    is_reply: tuple[bool, ...] | None = None  # which turns the model learns to say; None: all but the first
+
+
+class PackedBatch(NamedTuple):
+    """Rows that hold several dialogues each. Id 0 is a real token, so only the masks tell padding."""
+
+    inputs: Int[Array, "B T"]
+    targets: Int[Array, "B T"]
+    positions: Int[Array, "B T"]
+    segments: Int[Array, "B T"]  # one number a dialogue; 0 is padding
+    is_reply: Bool[Array, "B T"]  # these two describe the target
+    is_context: Bool[Array, "B T"]
+
+
+class Rows(Protocol):
+    """A split, laid out for a model."""
+
+    def __len__(self) -> int: ...
+
+    def batch(self, rows: Int[np.ndarray, "B"]) -> PackedBatch:
+        """The arrays of these rows. Row -1 is all padding."""
+
+
+class LossSums(NamedTuple):
+    """Sums, so that microbatches and devices add up before the one division by `count`."""
+
+    total: Float[Array, ""]  # what is minimised
+    nll: Float[Array, ""]  # of reply tokens alone, unsmoothed
+    count: Float[Array, ""]  # reply tokens
+    tokens: Float[Array, ""]  # all that are not padding
+
+
+class Prompt(NamedTuple):
+    """Contexts, padded on the right, without the marker that closes them: the first step reads that."""
+
+    tokens: Int[Array, "B C"]
+    lengths: Int[Array, "B"]
+
+
+class Progress(NamedTuple):
+    """What a checkpoint holds beside the arrays, so that a resumed run logs and stops as an unbroken one would."""
+
+    step: int = 0
+    best_step: int = 0
+    best_nll: float | None = None
+    stale_validations: int = 0
+    unlogged: tuple[float, ...] = (0.0, 0.0, 0.0, 0.0)  # LossSums of the steps since the last training line
