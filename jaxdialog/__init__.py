@@ -5,10 +5,12 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING
 
+from jaxdialog.version import __version__
+
 if TYPE_CHECKING:
     from jaxdialog.responder import Responder
 
-__version__ = "0.1.0"
+__all__ = ["__version__", "load"]
 
 
 def load(model: str | os.PathLike[str], checkpoint: str | int = "best", dtype: str | None = None) -> Responder:

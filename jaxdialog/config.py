@@ -176,7 +176,7 @@ def _checked(key: str, value: Any) -> Any:
         return None
     if kind is float and type(value) is int:
         value = float(value)
-    if type(value) is not kind or (kind is float and not math.isfinite(value)):
+    if type(value) is not kind or (isinstance(value, float) and not math.isfinite(value)):
         wanted = {int: "a whole number", float: "a finite number", str: "text"}[kind]
         raise UserError(f"{key} must be {wanted}, not {value!r}.")
     rule = FIELDS[key].metadata["rule"]

@@ -10,7 +10,6 @@ from jaxdialog import families, loading
 from jaxdialog.config import Config
 from jaxdialog.console import log
 from jaxdialog.data import pipeline
-from jaxdialog.data.packing import PackedRows
 from jaxdialog.errors import UserError
 from jaxdialog.preparation import Prepared, prepare, total_steps
 from jaxdialog.sharding import make_mesh
@@ -43,11 +42,11 @@ def train(requested: Config, workdir: Path) -> Prepared:
     return prepared
 
 
-def build_trainer(config: Config, rows: PackedRows, mesh: jax.sharding.Mesh) -> Trainer:
+def build_trainer(config: Config, steps: int, row_length: int, mesh: jax.sharding.Mesh) -> Trainer:
     model = families.build_model(config)
-    schedule = make_schedule(config.optimizer, total_steps(config, rows))
+    schedule = make_schedule(config.optimizer, steps)
     optimizer = make_optimizer(config.optimizer, schedule)
-    microbatch_size = config.train.microbatch_size or default_microbatch(rows.row_length)
+    microbatch_size = config.train.microbatch_size or default_microbatch(row_length)
     shapes = families.param_shapes(model)
     return Trainer(model, config.loss, optimizer, schedule, mesh, config.seed, microbatch_size, shapes)
 
@@ -60,7 +59,7 @@ def _train(prepared: Prepared, run: RunFolder, mesh: jax.sharding.Mesh) -> None:
     checkpoints.prune({progress.step, progress.best_step})
 
     if progress.step < steps and not loop.has_stopped_early(progress, config.train):
-        trainer = build_trainer(config, rows, mesh)
+        trainer = build_trainer(config, steps, rows.row_length, mesh)
         _describe(prepared, trainer)
         valid_rows = families.build_layout(config).rows(prepared.stores["valid"], config.data.targets)
         valid_batch_size = min(trainer.microbatch_size, math.ceil(len(valid_rows) / mesh.size)) * mesh.size

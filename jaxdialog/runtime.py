@@ -1,9 +1,12 @@
 """What depends on the machine: where caches go, which dtype is fast, and process-wide tuning."""
 
 import ctypes
+import logging
 import os
 import platform
+import sys
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -36,11 +39,25 @@ def product_dtype(name: str) -> jnp.dtype:
 
 def tune_process() -> None:
     """Settings that belong to a whole process, so the commands make them and the library does not."""
-    if not jax.config.jax_compilation_cache_dir:
+    if not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", str(cache_root() / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    _quieten_orbax()
     if platform.libc_ver()[0] == "glibc":
         # Keep freed memory in one heap: otherwise every step pays page faults for all its scratch memory.
         trim_threshold, mmap_max, arena_max = -1, -4, -8
         for option, value in ((trim_threshold, 2**31 - 1), (mmap_max, 0), (arena_max, 1)):
             ctypes.CDLL(None).mallopt(option, value)
+
+
+def _quieten_orbax() -> None:
+    """When a checkpoint's read or write fails, which we report, each other one in flight prints a traceback."""
+
+    def report(unraisable: Any) -> None:
+        error = unraisable.exc_value
+        if str(error) != "Event loop is closed" and not isinstance(error and error.__cause__, GeneratorExit):
+            sys.__unraisablehook__(unraisable)
+
+    sys.unraisablehook = report
+    logging.getLogger("asyncio").addFilter(lambda record: "orbax" not in record.getMessage())
+    logging.getLogger("absl").setLevel(logging.CRITICAL)

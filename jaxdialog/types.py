@@ -41,11 +41,11 @@ class Rows(Protocol):
 
 
 class LossSums(NamedTuple):
-    """Sums, so that microbatches and devices add up before the one division by `count`."""
+    """Sums, so that microbatches and devices add up before the one division by `reply_tokens`."""
 
     total: Float[Array, ""]  # what is minimised
     nll: Float[Array, ""]  # of reply tokens alone, unsmoothed
-    count: Float[Array, ""]  # reply tokens
+    reply_tokens: Float[Array, ""]
     tokens: Float[Array, ""]  # all that are not padding
 
 

@@ -7,11 +7,11 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from jaxdialog import __version__
 from jaxdialog.cli import decode, evaluate, score, train
 from jaxdialog.cli.config_files import split_overrides
 from jaxdialog.console import show_messages
 from jaxdialog.errors import Interrupted, UserError
+from jaxdialog.version import __version__
 
 COMMANDS = {"train": train, "decode": decode, "evaluate": evaluate, "score": score}
 

@@ -105,9 +105,7 @@ def print_report(report: Report, as_json: bool) -> None:
         print(json.dumps(summary))
         return
     if "ppl" in summary:
-        print(
-            f"{summary['split']}, all turns: perplexity {summary['ppl']:.2f}, {summary['bits_per_byte']:.3f} bits per byte"
-        )
+        print("{split}, all turns: perplexity {ppl:.2f}, {bits_per_byte:.3f} bits per byte".format_map(summary))
     if summary["rows"]:
-        print(f"{summary['split']}, {summary['turns']} turns: {summary['examples']:,} examples, unit {summary['unit']}")
+        print("{split}, {turns} turns: {examples:,} examples, unit {unit}".format_map(summary))
         print_table(summary["rows"], "decoder")

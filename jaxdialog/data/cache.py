@@ -11,8 +11,8 @@ import numpy as np
 from filelock import FileLock
 from numpy.typing import ArrayLike, DTypeLike
 
-from jaxdialog import __version__
 from jaxdialog.runtime import cache_root
+from jaxdialog.version import __version__
 
 REVISION = 1  # raise this whenever the same inputs would give other contents
 

@@ -44,7 +44,7 @@ class Corpus:
         digests = {}
         for split, file in self._files.items():
             with file.open("rb") as stream:
-                digests[split] = hashlib.file_digest(stream, "sha256").hexdigest()  # type: ignore[arg-type]
+                digests[split] = hashlib.file_digest(stream, "sha256").hexdigest()  # type: ignore[call-overload]
         return [self._config.format, digests]
 
     def _read(self, file: TextFile, dropped: Counter[str]) -> Iterator[Dialogue]:
@@ -56,18 +56,18 @@ class Corpus:
         train = self._files["train"]
         return assign_splits(self._read(train, Counter()), missing, str(train)) if missing else None
 
-    def _dialogues(self, source: str, dropped: Counter[str]) -> Iterator[tuple[str, Dialogue]]:
+    def _dialogues(self, source: str, dropped: Counter[str]) -> Iterator[tuple[Dialogue, str]]:
         """The dialogues of one split's file, each with the split that it goes to."""
         splits: Iterable[str] = itertools.repeat(source)
         if source == "train" and self._assigned_splits is not None:
             splits = map(SPLITS.__getitem__, self._assigned_splits.data)
-        return zip(splits, self._read(self._files[source], dropped), strict=False)
+        return zip(self._read(self._files[source], dropped), splits, strict=False)
 
     def train_tokenizer(self) -> Tokenizer:
         kind, size = self._config.tokenizer, self._config.vocab_size
 
         def build(folder: Path) -> None:
-            train = (dialogue for split, dialogue in self._dialogues("train", Counter()) if split == "train")
+            train = (dialogue for dialogue, split in self._dialogues("train", Counter()) if split == "train")
             sample = _even_sample(text for dialogue in train for text in dialogue.persona + dialogue.turns)
             if not sample:
                 raise self._nothing_in("train")
@@ -82,7 +82,7 @@ class Corpus:
             writers = {split: StoreWriter(folder / split, tokenizer) for split in SPLITS}
             dropped: Counter[str] = Counter()
             for source in self._files:
-                for split, dialogue in self._dialogues(source, dropped):
+                for dialogue, split in self._dialogues(source, dropped):
                     writers[split].add(dialogue)
             for writer in writers.values():
                 writer.close()

@@ -120,7 +120,9 @@ class BytePairs(Tokenizer):
         self._model.encode_special_tokens = True
         self._model.no_padding()
         self._model.no_truncation()
-        self.marker = self._model.token_to_id(self.MARKER)
+        marker = self._model.token_to_id(self.MARKER)
+        assert marker is not None
+        self.marker = marker
 
         # Printable bytes stand for themselves in the vocabulary; the others follow in order from U+0100.
         printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]

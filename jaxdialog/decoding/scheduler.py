@@ -87,7 +87,8 @@ class Scheduler:
                         places[row], seeds[row] = place, (options.seed, first_example + index)
                         lengths[row] = len(prompts[index]) - 1
                         tokens[row, : lengths[row]] = prompts[index][:-1]
-                slots = loop.admit(program, self.params, slots, places, Prompt(tokens, lengths), seeds, controls.marker)
+                prompt = Prompt(*jax.device_put((tokens, lengths)))
+                slots = loop.admit(program, self.params, slots, places, prompt, seeds, controls.marker)
             slots = loop.run(program, self.params, slots, controls, np.int32(group_size() if waiting else count))
             is_busy, finished = jax.device_get((slots.is_busy, slots.finished))
             for place in [place for place in busy if not is_busy[place]]:
@@ -95,7 +96,7 @@ class Scheduler:
 
     def _controls(self, options: Options, max_tokens: int) -> Controls:
         numbers = np.int32(max_tokens), np.float32(options.temperature), np.float32(options.decoder.top_p or 1)
-        return jax.device_put(Controls(np.int32(self.marker), self.is_banned, self.is_blank, *numbers))
+        return Controls(*jax.device_put((np.int32(self.marker), self.is_banned, self.is_blank, *numbers)))
 
     def _slot_count(self, program: loop.Program, prompts: int, context_length: int, budget: Budget) -> int:
         one = loop.empty_slots.eval_shape(program, self.params, 1, context_length)

@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxdialog.models.products import dot, matmul
 
 MASKED = -1e30  # finite, so that a wholly masked row gives no NaN
+QUERY_BLOCK, MOST_BLOCKS = 128, 4
 
 
 class KeysValues(NamedTuple):
@@ -26,8 +27,16 @@ def causal_attention(
     """Each token sees itself and the earlier tokens of its own segment."""
     queries, keys, values = (x.swapaxes(1, 2) for x in (queries * queries.shape[-1] ** -0.5, keys, values))
     visible = jnp.tril(segments[:, :, None] == segments[:, None, :])[:, None]
-    weights = jax.nn.softmax(jnp.where(visible, matmul(queries, keys, dtype, True), MASKED))
-    return matmul(weights, values, dtype).swapaxes(1, 2)
+    length = segments.shape[1]
+    size = max(QUERY_BLOCK, -(-length // MOST_BLOCKS))
+
+    def attend(start: int) -> Array:
+        """A block of queries needs no key that comes after it."""
+        block, seen = slice(start, start + size), slice(start + size)
+        scores = matmul(queries[:, :, block], keys[:, :, seen], dtype, True)
+        return matmul(jax.nn.softmax(jnp.where(visible[..., block, seen], scores, MASKED)), values[:, :, seen], dtype)
+
+    return jnp.concatenate([attend(start) for start in range(0, length, size)], axis=2).swapaxes(1, 2)
 
 
 def context_cache(keys: Float[Array, "B C H D"], values: Float[Array, "B C H D"], dtype: jnp.dtype) -> KeysValues:

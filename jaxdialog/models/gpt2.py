@@ -60,12 +60,14 @@ def import_params(tensors: Mapping[str, np.ndarray], shapes: Params, layers: int
     tensors = {key.removeprefix("transformer."): tensor for key, tensor in tensors.items()}
     if "wte.weight" not in tensors and "lm_head.weight" in tensors:  # tied, and saved under the other name
         tensors["wte.weight"] = tensors["lm_head.weight"]
+    if f"h.{layers}.ln_1.weight" in tensors:
+        raise UserError(f"{name} has a layer h.{layers} that its config.json leaves out; correct n_layer there.")
     expected = traverse_util.flatten_dict(shapes, sep="/")
     params = {}
     for ours, theirs in tensor_names(layers).items():
         if theirs not in tensors or tensors[theirs].shape != expected[ours].shape:
             raise UserError(
-                f"{name} lacks a tensor {theirs} of shape {expected[ours].shape}: its weights do not fit its config.json."
+                f"{name} lacks a tensor {theirs} of shape {expected[ours].shape}: its weights and config.json differ."
             )
         params[ours] = tensors[theirs].astype(np.float32, copy=False)
     return traverse_util.unflatten_dict(params, sep="/")

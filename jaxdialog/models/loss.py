@@ -25,7 +25,7 @@ def joint_loss(
     return LossSums(
         total=total,
         nll=jnp.sum(jax.lax.stop_gradient(nll) * batch.is_reply),
-        count=jnp.sum(batch.is_reply, dtype=jnp.float32),
+        reply_tokens=jnp.sum(batch.is_reply, dtype=jnp.float32),
         tokens=jnp.sum(batch.segments > 0, dtype=jnp.float32),
     )
 
@@ -62,7 +62,7 @@ cross_entropy.defvjp(_forward, _backward)
 def _in_chunks(table: Array, rows: tuple[Array, Array, Array], smoothing: float, with_grads: bool) -> Any:
     """Visits only tokens that have a weight; the number of chunks is decided at run time."""
     shape = rows[0].shape
-    hidden, targets, weights = rows[0].reshape(-1, shape[-1]).astype(table.dtype), rows[1].ravel(), rows[2].ravel()
+    hidden, targets, weights = rows[0].reshape(-1, shape[-1]).astype(table.dtype), *map(jnp.ravel, rows[1:])
     size, vocab = len(weights), len(table)
     chunk = min(size, CPU_CHUNK if on_cpu() else ACCELERATOR_CHUNK)
     (weighted,) = jnp.nonzero(weights, size=size + chunk, fill_value=size)  # the fill reads zeros and writes nowhere

@@ -1,13 +1,14 @@
 """Matrix products with low-precision operands and float32 results, in both passes."""
 
 import functools
-import math
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxdialog.runtime import on_cpu
+
+_BLOCK = 16
 
 
 def _has_cpu_cliffs(x: Array) -> bool:
@@ -24,12 +25,22 @@ def dot(a: Float[Array, "*G M K"], b: Array, transposed: bool = False) -> Float[
 
 def dot_over_rows(a: Float[Array, "*G M K"], b: Float[Array, "*G M N"]) -> Float[Array, "*G K N"]:
     """aᵀ @ b, the shape of every weight gradient."""
-    if not (_has_cpu_cliffs(a) and jax.__version_info__ < (0, 12)):
-        return jnp.einsum("...mk,...mn->...kn", a, b, preferred_element_type=jnp.float32)
-    # Older XLA runs that product in float32 at a third of the speed, and folds a plain transpose back into it.
-    *groups, rows, columns = a.shape
-    blocks = a.reshape(*groups, -1, math.gcd(rows, 16), columns)
-    return dot(jnp.moveaxis(blocks, -1, -3).reshape(*groups, columns, rows), b)
+    # On a CPU, older XLA runs this in float32 at a third of the speed unless an operand is transposed first.
+    if _has_cpu_cliffs(a) and jax.__version_info__ < (0, 12) and _has_blocks(a.shape[-2]):
+        if a.shape[-1] > b.shape[-1] and _has_blocks(b.shape[-1]):  # copy the smaller one
+            return _transposed_copy(dot(_transposed_copy(b), a))
+        return dot(_transposed_copy(a), b)
+    return jnp.einsum("...mk,...mn->...kn", a, b, preferred_element_type=jnp.float32)
+
+
+def _has_blocks(rows: int) -> bool:
+    return rows > _BLOCK and rows % _BLOCK == 0
+
+
+def _transposed_copy(x: Float[Array, "*G M K"]) -> Float[Array, "*G K M"]:
+    """By blocks of rows, because XLA folds a plain transpose back into the product beside it."""
+    *groups, rows, columns = x.shape
+    return jnp.moveaxis(x.reshape(*groups, -1, _BLOCK, columns), -1, -3).reshape(*groups, columns, rows)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))

@@ -1,7 +1,6 @@
 """Orbax checkpoints, of which the best and the latest are kept. No other module touches Orbax."""
 
 import contextlib
-import logging
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,8 +11,6 @@ import orbax.checkpoint as ocp
 from jaxdialog.errors import UserError
 from jaxdialog.storage.files import read_json
 from jaxdialog.types import Params, Progress
-
-logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs a traceback for each error that it also raises
 
 
 class Checkpoints:
@@ -34,7 +31,7 @@ class Checkpoints:
     def progress(self) -> Progress:
         """As of the latest checkpoint."""
         saved = read_json(self._folder / str(self.steps()[-1]) / "progress" / "metadata")
-        return Progress(**saved | {"unlogged": tuple(saved["unlogged"])})
+        return Progress(**saved)._replace(unlogged=tuple(saved["unlogged"]))
 
     def find(self, which: str) -> int:
         """The step that `best`, `latest` or a number stands for."""

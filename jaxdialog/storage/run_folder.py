@@ -10,10 +10,10 @@ from typing import Any
 
 import filelock
 
-from jaxdialog import __version__
 from jaxdialog.config import FIELDS, Config, flatten
 from jaxdialog.errors import UserError
 from jaxdialog.storage.files import read_json, replacing, write_json
+from jaxdialog.version import __version__
 
 FORMAT_VERSION = 1
 _LOCK = "run.lock"
@@ -34,7 +34,7 @@ class RunFolder:
         version = manifest.get("format_version")
         if version != FORMAT_VERSION:
             raise UserError(
-                f"{self.path} has format version {version}, and this jaxdialog reads {FORMAT_VERSION}; upgrade jaxdialog."
+                f"{self.path} has format version {version}, and this jaxdialog reads {FORMAT_VERSION}; upgrade it."
             )
         return manifest
 

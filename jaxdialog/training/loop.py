@@ -85,7 +85,9 @@ class Loop:
         started, self._clock = self._clock, time.perf_counter()
         self._busy_seconds += self._clock - started
         self._busy_tokens += sums.tokens
-        status = f"loss {sums.total / max(sums.count, 1):.3f}  {self._busy_tokens / self._busy_seconds:,.0f} tokens/s"
+        status = (
+            f"loss {sums.total / max(sums.reply_tokens, 1):.3f}  {self._busy_tokens / self._busy_seconds:,.0f} tokens/s"
+        )
         self._update_bar(advance=1, status=status)
         return result
 
@@ -100,8 +102,8 @@ class Loop:
     def _training_line(self, result: StepResult) -> dict[str, Any]:
         sums: Any = LossSums(*self.progress.unlogged)  # type: ignore[arg-type]
         line = {
-            "loss": sums.total / max(sums.count, 1),
-            "reply_nll": sums.nll / max(sums.count, 1),
+            "loss": sums.total / max(sums.reply_tokens, 1),
+            "reply_nll": sums.nll / max(sums.reply_tokens, 1),
             "grad_norm": result.grad_norm,
             "learning_rate": result.learning_rate,
             "tokens_per_second": round(self._busy_tokens / self._busy_seconds, 1),

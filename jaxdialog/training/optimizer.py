@@ -34,7 +34,7 @@ def make_schedule(config: OptimizerConfig, total_steps: int) -> Schedule:
             "noam": jnp.sqrt(warmup / step),
             "linear": 1 - spent,
             "cosine": (1 + jnp.cos(jnp.pi * spent)) / 2,
-            "constant": 1.0,
+            "constant": jnp.ones_like(step),
         }[config.schedule]
         return peak * jnp.minimum(step / warmup, decay)
 

@@ -116,4 +116,4 @@ class Trainer:
         else:
             zeros = optax.tree.zeros_like(params), LossSums(*jnp.zeros(len(LossSums._fields)))
             grads, sums = jax.lax.fori_loop(0, count, add, zeros)
-        return sums, jax.tree.map(lambda grad: grad / jnp.maximum(sums.count, 1), grads)
+        return sums, jax.tree.map(lambda grad: grad / jnp.maximum(sums.reply_tokens, 1), grads)

@@ -36,4 +36,4 @@ def measure(model: nn.Module, params: Params, batches: Iterable[PackedBatch], me
     with jax.set_mesh(mesh):
         placed = (jax.device_put(batch, sharding.rows_sharding(mesh)) for batch in batches)
         sums: list[LossSums] = [jax.device_get(_sums(model, params, batch)) for batch in placed]
-    return Likelihood(sum(float(each.nll) for each in sums), sum(int(each.count) for each in sums))
+    return Likelihood(sum(float(each.nll) for each in sums), sum(int(each.reply_tokens) for each in sums))

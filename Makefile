@@ -1,0 +1,37 @@
+# Each target sets up what it needs in $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test test-peers test-install lint benchmark
+
+demo: $(VENV)/installed
+	$(BIN)/python -m jaxdialog.main --config=configs/demo.py
+
+test: $(VENV)/installed-test
+	$(BIN)/pytest -n 2 --dist loadfile
+
+test-peers: $(VENV)/installed-test $(VENV)/installed-peers
+	$(BIN)/pytest -m peers
+
+test-install: $(VENV)/installed-test
+	$(BIN)/pytest -m install
+
+lint: $(VENV)/installed-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmark: $(VENV)/installed-peers
+	$(BIN)/python tools/benchmark.py $(FLAGS)
+
+$(VENV)/installed: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+$(VENV)/installed-%: $(VENV)/installed
+	$(BIN)/pip install --quiet --editable '.[$*]'
+	touch $@

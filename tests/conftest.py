@@ -1,0 +1,82 @@
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    if config.option.markexpr != "peers":
+        os.environ["HF_HUB_OFFLINE"] = "1"
+    cache = os.environ["JAXDIALOG_CACHE"] = tempfile.mkdtemp(prefix="jaxdialog-tests-")
+    config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
+
+
+@pytest.fixture(scope="session")
+def corpora():
+    folder = Path(os.environ.get("JAXDIALOG_CORPORA", ""))
+    if not (folder / "dailydialog").is_dir():
+        pytest.skip("JAXDIALOG_CORPORA does not name the folder of real corpora")
+    return folder.resolve()
+
+
+class Result(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs `jaxdialog …` in this process."""
+    from jaxdialog import cli
+
+    def run(*arguments):
+        capsys.readouterr()
+        status = cli.main([str(argument) for argument in arguments])
+        return Result(status, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def succeeds(command):
+    def run(*arguments):
+        result = command(*arguments)
+        assert result.status == 0, result.err
+        return result
+
+    return run
+
+
+@pytest.fixture
+def refusal(command):
+    """Runs a command that must fail with one line and no result, and returns the line."""
+
+    def run(*arguments):
+        result = command(*arguments)
+        assert result.status == 1 and result.out == ""
+        assert len(result.err.splitlines()) == 1, result.err
+        return result.err
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def learnt_run(tmp_path_factory):
+    """A run that knows support.DIALOGUES by heart. Copy it before changing it."""
+    from support import DIALOGUES, tiny_flags, write_splits
+
+    from jaxdialog import cli
+
+    folder = tmp_path_factory.mktemp("learnt")
+    data = write_splits(folder / "data", DIALOGUES)
+    assert cli.main(["train", *tiny_flags(data, folder / "run", {"train.steps": 300})]) == 0
+    return folder / "run"

@@ -1,0 +1,166 @@
+"""Small models, corpora and oracles that the tests share. The dialogues are model-written."""
+
+import json
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxdialog.data.store import StoreWriter, TokenStore
+from jaxdialog.data.tokenizer import Tokenizer
+from jaxdialog.models.transformer import TransformerLM
+from jaxdialog.types import PackedBatch
+
+ROOT = Path(__file__).parents[1]
+MAIN = [sys.executable, "-m", "jaxdialog.main"]
+
+# The last four end on the same question, so only the earlier context tells their replies apart.
+DIALOGUES = [
+    ["Hello there!", "Hi, how are you?"],
+    ["Is it raining?", "No, the sun is out.", "Shall we walk?", "Yes, to the river."],
+    ["你好，吃饭了吗？", "吃了，你呢？"],
+    ["Good night.", "Sleep well 🌙"],
+    ["I have a cat.", "Lovely.", "What does it eat?", "It eats fish."],
+    ["I have a cow.", "Lovely.", "What does it eat?", "It eats grass all day."],
+    ["I have a hen.", "Lovely.", "What does it eat?", "Seeds, mostly."],
+    ["I have a bee.", "Lovely.", "What does it eat?", "Nectar from the garden."],
+]
+
+TINY = {
+    "model.layers": 2,
+    "model.width": 32,
+    "model.heads": 2,
+    "model.dtype": "float32",
+    "optimizer.learning_rate": 0.01,
+    "train.batch_size": 2,
+    "train.steps": 4,
+    "report.decoders": "",
+}
+
+
+def tiny_flags(data, workdir, changes=None):
+    values = TINY | {"data.path": data} | (changes or {})
+    return ["--config=custom:small", f"--workdir={workdir}", *(f"--config.{k}={v}" for k, v in values.items())]
+
+
+def write_lines(file, values):
+    file.write_text("".join(json.dumps(value, ensure_ascii=False) + "\n" for value in values), encoding="utf-8")
+    return file
+
+
+def read_lines(file):
+    return [json.loads(line) for line in file.read_text(encoding="utf-8").split("\n")[:-1]]
+
+
+def write_splits(folder, train, valid=None):
+    folder.mkdir()
+    for split, dialogues in {"train": train, "valid": valid or train, "test": valid or train}.items():
+        write_lines(folder / f"{split}.jsonl", dialogues)
+    return folder
+
+
+def saved_arrays(run, step):
+    """Every array of a checkpoint, read with Orbax alone."""
+    import orbax.checkpoint as ocp
+
+    folder = Path(run).absolute() / "checkpoints" / str(step)
+    with ocp.PyTreeCheckpointer() as reader:
+        return [
+            np.asarray(x) for item in ("params", "optimizer") for x in jax.tree.leaves(reader.restore(folder / item))
+        ]
+
+
+class Letters(Tokenizer):
+    """One id for each ASCII character, so that tests can spell out layouts. `|` is the marker; id 0 is a real token."""
+
+    marker = ord("|")
+    pieces = [b"" if index == ord("|") else bytes([index]) for index in range(128)]  # noqa: RUF012
+
+    def __init__(self):
+        super().__init__(b"letters")
+
+    def encode(self, texts):
+        return [list(text.encode()) for text in texts]
+
+
+def letter_store(dialogues):
+    folder = Path(tempfile.mkdtemp(dir=os.environ["JAXDIALOG_CACHE"])) / "store"
+    writer = StoreWriter(folder, Letters())
+    for dialogue in dialogues:
+        writer.add(dialogue)
+    writer.close()
+    return TokenStore(folder, Letters())
+
+
+def tiny_model(norm="pre", dtype="float32", dropout=0.0, vocab_size=128, positions=128):
+    return TransformerLM(vocab_size, 2, 16, 2, 48, positions, norm, dropout, jnp.dtype(dtype))
+
+
+def random_params(model, seed=0):
+    """Far from the initial values, biases and norms too, so that a wrong connection shows."""
+    generator = np.random.default_rng(seed)
+    shapes = jax.eval_shape(lambda: model.init(jax.random.key(0), method="build")["params"])
+
+    def draw(path, leaf):
+        return jnp.asarray((path[-1].key == "scale") + generator.normal(0, 0.3, leaf.shape), jnp.float32)
+
+    return jax.tree.map_with_path(draw, shapes)
+
+
+def plain_batch(tokens):
+    """One row that holds one sequence."""
+    ids = np.array([tokens], np.int32)
+    ones = np.ones_like(ids)
+    return PackedBatch(ids, ids, np.arange(ids.size, dtype=np.int32)[None], ones, ones > 0, ones < 0)
+
+
+def oracle_log_probs(model, params, tokens):
+    """The whole forward pass in float64 NumPy, from the equations, a head at a time."""
+    p = jax.tree.map(lambda x: np.asarray(x, np.float64), params)
+
+    def norm(x, w):
+        return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5) * w["scale"] + w["bias"]
+
+    def dense(x, w):
+        return x @ w["kernel"] + w["bias"]
+
+    def log_softmax(x):
+        x = x - x.max(-1, keepdims=True)
+        return x - np.log(np.exp(x).sum(-1, keepdims=True))
+
+    def attention(x, w):
+        q, k, v = (np.split(part, model.heads, -1) for part in np.split(dense(x, w["qkv"]), 3, -1))
+        future = np.triu(np.full((len(x), len(x)), -np.inf), 1)
+        heads = [
+            np.exp(log_softmax(a @ b.T / np.sqrt(a.shape[1]) + future)) @ c for a, b, c in zip(q, k, v, strict=True)
+        ]
+        return dense(np.concatenate(heads, -1), w["attention_out"])
+
+    def ffn(x, w):
+        h = dense(x, w["ffn_in"])
+        return dense(h / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (h + 0.044715 * h**3))), w["ffn_out"])
+
+    x = p["token_table"][list(tokens)] + p["position_table"][: len(tokens)]
+    x = norm(x, p["outer_norm"]) if model.norm == "post" else x
+    for layer in range(model.layers):
+        w = p[f"block_{layer}"]
+        for part, name in ((attention, "attention_norm"), (ffn, "ffn_norm")):
+            x = norm(x + part(x, w), w[name]) if model.norm == "post" else x + part(norm(x, w[name]), w)
+    x = norm(x, p["outer_norm"]) if model.norm == "pre" else x
+    return log_softmax(x @ p["token_table"].T)
+
+
+def oracle_score(model, params, prompt, reply):
+    tokens = [*prompt, *reply]
+    log_probs = oracle_log_probs(model, params, tokens[:-1])
+    return sum(log_probs[place - 1, tokens[place]] for place in range(len(prompt), len(tokens)))
+
+
+def assert_trees_close(actual, expected, tolerance=2e-5):
+    scale = max(float(np.abs(leaf).max()) for leaf in jax.tree.leaves(expected))
+    assert scale > 0
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * scale), actual, expected)

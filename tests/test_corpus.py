@@ -1,0 +1,160 @@
+import json
+import shutil
+import zipfile
+
+import pytest
+from support import DIALOGUES, Letters, write_lines, write_splits
+
+from jaxdialog.config import DataConfig
+from jaxdialog.data import store, text_files
+from jaxdialog.data.concatenated import ConcatenatedLayout
+from jaxdialog.data.corpus import Corpus
+from jaxdialog.data.tokenizer import SentencePiece
+from jaxdialog.errors import UserError
+
+TWENTY = [[f"Question {index}?", f"Answer {index}."] for index in range(20)]
+BYTES = SentencePiece.train(["a"], "char", 300)
+
+
+def contents(path, **settings):
+    stores = Corpus(DataConfig(path=str(path), **settings)).stores(BYTES)
+    return {split: [list(dialogue.turns) for dialogue in each.dialogues()] for split, each in stores.items()}
+
+
+def test_a_folder_of_splits_is_read_as_it_is(tmp_path):
+    assert contents(write_splits(tmp_path / "d", DIALOGUES, TWENTY)) == {
+        "train": DIALOGUES,
+        "valid": TWENTY,
+        "test": TWENTY,
+    }
+
+
+def test_twenty_dialogues_in_one_file_are_split_whatever_their_order(tmp_path):
+    splits = contents(write_lines(tmp_path / "a.jsonl", TWENTY))
+    assert [len(each) for each in splits.values()] == [18, 1, 1]
+    assert sorted(dialogue for each in splits.values() for dialogue in each) == sorted(TWENTY)
+    assert contents(write_lines(tmp_path / "b.jsonl", TWENTY[::-1])) == {k: v[::-1] for k, v in splits.items()}
+
+
+def test_duplicates_and_replies_to_one_post_stay_in_one_split(tmp_path):
+    posts = [form.format(index) for index in range(100) for form in ("Post {}?", "post {} !", "POST {}")]
+    splits = contents(write_lines(tmp_path / "a.jsonl", [[post, f"reply {n}"] for n, post in enumerate(posts)]))
+    numbers = [{turns[0].split()[1].rstrip("?") for turns in each} for each in splits.values()]
+    assert [len(each) for each in numbers] == [90, 5, 5]
+
+
+def test_only_a_missing_split_is_held_out_and_the_tokenizer_never_sees_it(tmp_path):
+    train = [[f"Q{index}", chr(0x4E00 + index)] for index in range(20)]
+    write_lines(tmp_path / "train.jsonl", train)
+    write_lines(tmp_path / "dev.jsonl", DIALOGUES)
+    splits = contents(tmp_path)
+    assert splits["valid"] == DIALOGUES and (len(splits["train"]), len(splits["test"])) == (19, 1)
+    tokenizer = Corpus(DataConfig(path=str(tmp_path))).train_tokenizer()
+    assert [len(tokenizer.encode([splits[split][0][1]])[0]) for split in ("train", "test")] == [1, 3]
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda text: "\ufeff" + text,
+        lambda text: text.replace("\n", "\r\n"),
+        lambda text: text.replace("\n", "\r"),
+        lambda text: "\n" + text.replace("\n", " \n\n"),
+        lambda text: text.rstrip(),
+        lambda text: text.replace('", "', ' ", "", " ') + '["alone"]\n[]\n',
+    ],
+)
+def test_a_file_as_people_save_it_reads_as_the_clean_one(tmp_path, save):
+    clean = write_lines(tmp_path / "clean.jsonl", DIALOGUES + TWENTY)
+    (tmp_path / "saved.jsonl").write_bytes(save(clean.read_text(encoding="utf-8")).encode())
+    assert contents(tmp_path / "saved.jsonl") == contents(clean)
+
+
+def test_line_breaks_inside_a_turn_are_kept(tmp_path):
+    dialogues = [["one\ntwo", "three\u2028four\x85five"]]
+    assert contents(write_splits(tmp_path / "d", dialogues))["train"] == dialogues
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (b'["caf\xe9", "b"]', "not UTF-8"),
+        ('["a", "b"]'.encode("utf-16-le"), "not UTF-8"),
+        (b'["a", "b"', "not JSON"),
+        (b"[" * 100_000, "not JSON"),
+        (b'["a", null]', "item 2"),
+        (b'"a"', "list"),
+        (b'["a", "\\ud83d"]', "surrogate"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_broken_line_is_named(tmp_path, line, cause):
+    (tmp_path / "a.jsonl").write_bytes(b'["a", "b"]\n\n' + line + b"\n")
+    with pytest.raises(UserError, match=rf"a\.jsonl, line 3: .*{cause}"):
+        contents(tmp_path / "a.jsonl")
+
+
+def test_a_line_past_the_limit_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(text_files, "MAX_LINE", 30)
+    with pytest.raises(UserError, match="line 2: longer than the limit of 30"):
+        contents(write_lines(tmp_path / "a.jsonl", [["a" * 21, "b"], ["a" * 22, "b"]]))
+
+
+@pytest.mark.parametrize("dialogues", [[], [["alone"]], [["a", "b"]] * 30])
+def test_too_little_data_says_so(tmp_path, dialogues):
+    with pytest.raises(UserError, match="too few"):
+        contents(write_lines(tmp_path / "a.jsonl", dialogues))
+
+
+def test_the_cache_is_used_but_never_when_stale_or_half_built(tmp_path, monkeypatch):
+    folder = write_splits(tmp_path / "d", [["cache", "me"]])
+    add = store.StoreWriter.add
+    monkeypatch.setattr(store.StoreWriter, "add", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        contents(folder)
+    monkeypatch.setattr(store.StoreWriter, "add", add)
+    assert contents(folder)["train"] == [["cache", "me"]]
+    write_lines(folder / "train.jsonl", [["cache", "it"]])  # the same size
+    assert contents(folder)["train"] == [["cache", "it"]]
+    assert bytes(Corpus(DataConfig(path=str(folder))).stores(Letters())["train"].tokens.tolist()) == b"cache|it|"
+    monkeypatch.delattr(store.StoreWriter, "add")
+    assert contents(folder)["train"] == [["cache", "it"]]
+
+
+def test_a_store_is_the_same_however_it_was_buffered(tmp_path, monkeypatch):
+    def digest(name, ending):
+        file = tmp_path / name
+        file.write_text("".join(json.dumps(dialogue) + ending for dialogue in TWENTY))
+        return Corpus(DataConfig(path=str(file))).stores(BYTES)["train"].sha256
+
+    whole = digest("a.jsonl", " \n")
+    monkeypatch.setattr(store, "_BUFFERED_CHARACTERS", 50)
+    assert digest("b.jsonl", "  \n") == whole
+
+
+def test_dailydialog_reads_the_same_zipped_unpacked_and_as_released(tmp_path):
+    for name in ("train", "validation", "test"):
+        (tmp_path / "unpacked" / name).mkdir(parents=True)
+        text = f"Is this {name} ? __eou__ It ’ s so . __eou__ Good . __eou__\n"
+        (tmp_path / "unpacked" / name / f"dialogues_{name}.txt").write_text(text, encoding="utf-8")
+        shutil.make_archive(tmp_path / "ijcnlp_dailydialog" / name, "zip", tmp_path / "unpacked", name)
+    shutil.make_archive(tmp_path / "release", "zip", tmp_path, "ijcnlp_dailydialog")
+    for form in ("unpacked", "ijcnlp_dailydialog", "release.zip"):
+        assert contents(tmp_path / form, format="dailydialog")["valid"] == [
+            ["Is this validation ?", "It ’ s so .", "Good ."]
+        ]
+
+    (tmp_path / "ijcnlp_dailydialog" / "test.zip").write_bytes(b"PK cut short")
+    with pytest.raises(UserError, match=r"test\.zip is not a whole zip"):
+        contents(tmp_path / "ijcnlp_dailydialog", format="dailydialog")
+
+
+def test_real_dailydialog_has_its_published_counts_round_trips_and_packs_tightly(corpora):
+    corpus = Corpus(DataConfig(path=str(corpora / "dailydialog"), format="dailydialog", vocab_size=12244))
+    tokenizer = corpus.train_tokenizer()
+    stores = corpus.stores(tokenizer)
+    assert len(tokenizer) == 12244
+    assert [(len(each), each.replies) for each in stores.values()] == [(11118, 76052), (1000, 7069), (1000, 6740)]
+    raw = zipfile.Path(corpora / "dailydialog/test.zip", "test/dialogues_test.txt").read_text(encoding="utf-8")
+    assert [" __eou__ ".join(d.turns) + " __eou__" for d in stores["test"].dialogues()] == raw.splitlines()
+    assert ConcatenatedLayout(300, 64).rows(stores["train"], "all", training=True).padding_share < 0.03

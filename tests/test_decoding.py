@@ -1,0 +1,278 @@
+import itertools
+from collections import Counter
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import special, stats
+from support import oracle_log_probs, oracle_score, random_params, tiny_model
+
+from jaxdialog.decoding import loop, scheduler
+from jaxdialog.decoding.options import Decoder, Options
+from jaxdialog.decoding.ranking import Candidate, likelihood
+from jaxdialog.decoding.sample import Sample
+from jaxdialog.decoding.scheduler import Budget, Scheduler
+from jaxdialog.errors import UserError
+
+VOCAB, LENGTH, END = 5, 4, 2
+
+
+class Scripted(nn.Module):
+    """Looks its logits up by the prompt's first token and the whole reply so far, which it holds as state."""
+
+    def prefill(self, prompt, hypotheses, reply_length):
+        return prompt.tokens[:, 0], jnp.zeros((len(prompt.lengths), hypotheses), jnp.int32)
+
+    def step(self, shared, state, tokens, clock):
+        state = jnp.where(clock[:, None] == 0, 0, state * VOCAB + tokens + 1)
+        return self.get_variable("params", "table")[shared[:, None], state], state
+
+
+def script(rows=12, seed=0):
+    table = np.random.default_rng(seed).normal(0, 2, (rows, VOCAB**LENGTH, VOCAB)).astype(np.float32)
+    table[..., END] += np.linspace(-4, 2, rows)[:, None]  # rows end at different steps
+    table[0, :, END] = -1e4  # and this one never does
+    return table
+
+
+def scripted_log_probs(table, row, reply):
+    state = 0
+    for token in reply:
+        state = state * VOCAB + token + 1
+    return special.log_softmax(table[row, state].astype(np.float64))
+
+
+def every_reply(table, row):
+    """Exhaustive search, best first."""
+    words = [token for token in range(VOCAB) if token != END]
+    found = []
+    for length in range(1, LENGTH + 1):
+        for reply in itertools.product(words, repeat=length):
+            tokens = [*reply, END][:LENGTH]
+            found.append(
+                (sum(scripted_log_probs(table, row, tokens[:n])[t] for n, t in enumerate(tokens)), list(reply))
+            )
+    return sorted(found, reverse=True)
+
+
+def decode(engine, prompts, decoder, first_example=0, **options):
+    finished = list(engine.decode(prompts, Options(Decoder.parse(decoder), **options), first_example))
+    assert sorted(index for index, _ in finished) == list(range(len(prompts)))
+    return [candidates for _, candidates in sorted(finished)]
+
+
+def engine_for(model, params, vocab, marker, max_reply, banned=(), blank=()):
+    ids = np.arange(vocab)
+    return Scheduler(model, params, marker, np.isin(ids, banned), np.isin(ids, [marker, *blank]), max_reply)
+
+
+def scripted(table, **masks):
+    return engine_for(Scripted(), {"table": jnp.asarray(table)}, VOCAB, END, LENGTH, **masks)
+
+
+@pytest.mark.parametrize("best_of", [1, 10])
+def test_a_wide_beam_equals_exhaustive_search(best_of, monkeypatch):
+    monkeypatch.setattr(scheduler, "CPU_BUDGET", Budget(4 * 320, 2**30, 64))  # four rows at a time, refilled
+    table = script()
+    results = decode(scripted(table), [[row, END] for row in range(12)], "beam:320", best_of=best_of)
+    for row, candidates in enumerate(results):
+        expected = every_reply(table, row)[:best_of]
+        assert [each.tokens for each in candidates] == [reply for _, reply in expected]
+        assert [each.log_prob for each in candidates] == pytest.approx([score for score, _ in expected], abs=1e-5)
+    assert not results[0][0].ended and len({len(candidates[0].tokens) for candidates in results}) >= 3
+
+
+def test_a_beam_of_one_k_of_one_a_tiny_p_and_temperature_zero_are_all_greedy():
+    table, expected = script(), []
+    for row in range(12):
+        reply = []
+        while len(reply) < LENGTH:
+            log_probs = scripted_log_probs(table, row, reply)
+            log_probs[END] -= np.inf if not reply else 0
+            if (token := int(log_probs.argmax())) == END:
+                break
+            reply.append(token)
+        expected.append(reply)
+    ways = [(name, {}) for name in ("greedy", "beam:1", "topk:1", "topp:1e-60")] + [("topp:0.9", {"temperature": 0})]
+    for decoder, options in ways:
+        results = decode(scripted(table), [[row, END] for row in range(12)], decoder, **options)
+        assert [candidates[0].tokens for candidates in results] == expected, decoder
+
+
+@pytest.mark.parametrize("decoder", ["greedy", "beam:3", "topk:4", "topp:0.9"])
+def test_no_reply_is_empty_or_blank_or_holds_a_banned_id(decoder):
+    table = np.zeros((3, VOCAB**LENGTH, VOCAB), np.float32)
+    table[0, :, END] = table[1, :, 4] = table[2, :, END] = 50
+    table[2, 0, 0] = 60  # a blank, and then the end
+    for (candidate,) in decode(scripted(table, banned=[4], blank=[0]), [[row, END] for row in range(3)], decoder):
+        assert 4 not in candidate.tokens
+        assert {1, 3} & set(candidate.tokens) or not candidate.ended
+
+
+@pytest.mark.parametrize("decoder", ["greedy", "beam:3"])
+def test_the_loop_stops_once_the_result_is_certain(decoder):
+    steps = []
+
+    class Counting(Scripted):
+        def step(self, *arguments):
+            jax.debug.callback(lambda: steps.append(1))
+            return super().step(*arguments)
+
+    table = np.zeros((1, VOCAB**LENGTH, VOCAB), np.float32)
+    table[0, 0, 1] = table[0, 1:, END] = 9
+    engine = engine_for(Counting(), {"table": jnp.asarray(table)}, VOCAB, END, 64)
+    assert decode(engine, [[0, END]], decoder)[0][0].tokens == [1]
+    jax.effects_barrier()
+    assert len(steps) == 2
+
+
+def truncated(probabilities, top_k, top_p, temperature):
+    """The exact distribution, by sorting."""
+    order = np.argsort(-probabilities, kind="stable")[:top_k]
+    kept = probabilities[order] ** (1 / temperature)
+    kept[np.cumsum(kept) - kept >= top_p * kept.sum()] = 0
+    exact = np.zeros_like(probabilities)
+    exact[order] = kept / kept.sum()
+    return exact
+
+
+def assert_fits(counts, exact):
+    assert (counts[exact == 0] == 0).all()
+    expected = exact * counts.sum()
+    assert (counts[expected > 12] > 0).all()
+    rare = (expected < 5) & (exact > 0)
+    bins = [np.append(x[expected >= 5], x[rare].sum() if rare.any() else []) for x in (counts, expected)]
+    assert len(bins[0]) == 1 or stats.chisquare(*bins).pvalue > 1e-3
+
+
+ZIPF = np.random.default_rng(0).permutation(1 / np.arange(1, 701))  # spans three blocks
+TIED = np.ones(8)
+
+
+@pytest.mark.parametrize(
+    ("weights", "top_k", "top_p", "temperature"),
+    [
+        (ZIPF, None, 1, 1),
+        (ZIPF, None, 0.9, 1),
+        (ZIPF, None, 0.3, 1),
+        (ZIPF, None, 1e-3, 1),
+        (ZIPF, None, 0.9, 0.6),
+        (ZIPF, 20, 1, 1),
+        (ZIPF, 20, 0.9, 1.5),
+        (ZIPF, 500, 1, 1),
+        (TIED, 3, 1, 1),
+        (TIED, 100, 1, 1),
+        (TIED, None, 0.5, 1),  # exactly on a boundary
+        (TIED, None, 0.51, 1),
+        (np.ones(600), None, 0.75, 1),
+    ],
+)
+def test_sampled_frequencies_fit_the_exact_truncated_distribution(weights, top_k, top_p, temperature):
+    draws = 20_000
+    log_probs = jnp.broadcast_to(jnp.log(weights / weights.sum()), (draws, len(weights)))
+    keys = jax.random.split(jax.random.key(1), draws)
+    tokens = jax.jit(Sample(top_k=top_k).choose)(log_probs, keys, np.float32(temperature), np.float32(top_p))
+    assert_fits(np.bincount(tokens, minlength=len(weights)), truncated(weights, top_k, top_p, temperature))
+
+
+def test_whole_replies_fit_the_exact_distribution_so_no_key_is_reused():
+    table = np.broadcast_to(np.float32([0, 0.5, -1e4, 1, -0.5]), (1, VOCAB**LENGTH, VOCAB))
+    results = decode(scripted(table), [[0, END]] * 250, "topp:0.85", best_of=16, max_tokens=2, temperature=0.8)
+    counts = Counter(tuple(each.tokens) for candidates in results for each in candidates)
+    step = truncated(special.softmax(table[0, 0].astype(np.float64)), None, 0.85, 0.8)
+    assert_fits(np.array([counts[pair] for pair in np.ndindex(VOCAB, VOCAB)]), np.outer(step, step).ravel())
+    assert len({str(candidates) for candidates in results}) == 250
+
+
+def test_top_p_never_sorts():
+    choose = jax.jit(Sample().choose).lower(jnp.zeros((2, 999)), jax.random.split(jax.random.key(0)), 1.0, 0.9)
+    assert "stablehlo.while" in choose.as_text() and "sort" not in choose.as_text().replace("indices_are_sorted", "")
+
+
+MODEL = tiny_model(vocab_size=11)
+PARAMS = random_params(MODEL, seed=2)
+PARAMS["position_table"] *= 4  # so that replies vary, and end at different steps
+ENGINE = engine_for(MODEL, PARAMS, 11, 0, 8)
+PROMPTS = [
+    [*np.random.default_rng(n).integers(11, size=n).tolist(), 0] for n in (0, 1, 5, 31, 32, 33, 47, 2, 9, 17, 40)
+]
+DECODERS = [
+    ("greedy", {}),
+    ("beam:3", {"best_of": 2}),
+    ("topk:5", {"best_of": 3, "temperature": 0.7}),
+    ("topp:0.9", {}),
+]
+
+
+@pytest.mark.parametrize(("decoder", "options"), DECODERS)
+def test_scores_are_teacher_forced_and_batch_mates_buckets_and_refills_change_nothing(decoder, options, monkeypatch):
+    together = decode(ENGINE, PROMPTS, decoder, **options)
+    for prompt, candidates in zip(PROMPTS, together, strict=True):
+        for each in candidates:
+            expected = oracle_score(MODEL, PARAMS, prompt, each.tokens + [0] * each.ended)
+            assert each.log_prob == pytest.approx(expected, abs=1e-4)
+    assert len({len(each.tokens) for candidates in together for each in candidates}) > 1
+
+    alone = [decode(ENGINE, [prompt], decoder, index, **options)[0] for index, prompt in enumerate(PROMPTS)]
+    monkeypatch.setattr(scheduler, "CPU_BUDGET", Budget(6, 2**30, 64))
+    for other in (alone, decode(ENGINE, PROMPTS, decoder, **options)):
+        for actual, expected in zip(itertools.chain(*other), itertools.chain(*together), strict=True):
+            assert actual.tokens == expected.tokens and actual.log_prob == pytest.approx(expected.log_prob, abs=1e-4)
+
+
+def test_greedy_equals_the_uncached_model():
+    for prompt, (candidate,) in zip(PROMPTS, decode(ENGINE, PROMPTS, "greedy"), strict=True):
+        log_probs = oracle_log_probs(MODEL, PARAMS, prompt + candidate.tokens)[len(prompt) - 1 :]
+        log_probs[0, 0] = -np.inf
+        assert log_probs.argmax(-1).tolist()[:8] == candidate.tokens + [0] * candidate.ended
+
+
+def test_a_seed_repeats_its_replies_and_another_does_not():
+    first, again, other = (decode(ENGINE, PROMPTS, "topp:0.9", seed=seed) for seed in (2**32 - 1, 2**32 - 1, 1))
+    assert first == again != other
+
+
+def test_compilations_stay_within_the_number_of_buckets():
+    before = loop.run._cache_size(), loop.admit._cache_size()
+    lengths = range(1, 51)
+    for n in lengths:
+        options = {"temperature": 0.5 + n / 50, "max_tokens": 1 + n % 8, "seed": n}
+        ((candidate,),) = decode(ENGINE, [[1] * n + [0]], f"topk:7,topp:{n / 50}", **options)
+        assert len(candidate.tokens) <= options["max_tokens"]
+    buckets = len({scheduler.bucket(n) for n in lengths})
+    assert (loop.run._cache_size() - before[0], loop.admit._cache_size() - before[1]) == (buckets, buckets) == (3, 3)
+
+
+def test_equation_5_counts_the_end_marker_and_takes_natural_logs():
+    assert likelihood(Candidate([7, 8], True, -6.0)) == 2**-2
+    assert likelihood(Candidate([7, 8], False, -6.0)) == 2**-3
+
+
+@pytest.mark.parametrize(
+    "name", ["beam", "beam:0", "topk:0", "topk:2.5", "topp:0", "topp:1.1", "topp:nan", "topp:x", "top"]
+)
+def test_a_bad_decoder_is_refused(name):
+    with pytest.raises(UserError, match=name):
+        Decoder.parse(name)
+
+
+@pytest.mark.parametrize(
+    ("decoder", "option", "value"),
+    [
+        ("greedy", "best_of", 2),
+        ("beam:3", "best_of", 4),
+        ("topk:3", "best_of", 0),
+        ("greedy", "temperature", 0.5),
+        ("beam:3", "temperature", 0.5),
+        ("topk:3", "temperature", -1),
+        ("topk:3", "temperature", float("nan")),
+        ("greedy", "max_tokens", 0),
+        ("greedy", "seed", -1),
+        ("greedy", "rank", "longest"),
+    ],
+)
+def test_an_option_without_meaning_is_refused(decoder, option, value):
+    with pytest.raises(UserError, match=option):
+        Options(Decoder.parse(decoder), **{option: value})
