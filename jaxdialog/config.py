@@ -1,16 +1,19 @@
 """Every setting of a run, as frozen dataclasses that check their own values."""
 
+import codecs
 import dataclasses
 import math
 import types
 import typing
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxdialog.errors import UserError, suggestion
 
 DTYPES = ("auto", "bfloat16", "float32")
+DOCUMENTS = "documents"  # the data.format of pre-training
 UNITS = ("word", "char", "raw")
 
 
@@ -27,6 +30,14 @@ def one_of(*choices: str) -> Rule:
     return Rule(lambda value: value in choices, f"one of {', '.join(choices)}")
 
 
+def _is_text_encoding(name: str) -> bool:
+    try:
+        return "".encode(codecs.lookup(name).name) is not None
+    except (LookupError, ValueError):
+        return False
+
+
+ENCODING = Rule(_is_text_encoding, "an encoding that Python knows, such as utf-8, utf-16, gb18030 or cp1252")
 ANY = Rule(lambda value: True, "")
 POSITIVE = Rule(lambda value: value > 0, "above 0")
 SHARE = Rule(lambda value: 0 <= value < 1, "at least 0 and below 1")
@@ -41,13 +52,38 @@ def setting(default: Any, rule: Rule = ANY, *, may_change: bool = False) -> Any:
 @dataclass(frozen=True)
 class DataConfig:
     path: str = setting("", may_change=True)  # a run knows its data by content, so the files may move
-    format: str = setting("auto")
+    weights: str = setting("")
+    format: str = setting("auto", may_change=True)  # likewise these four: what they change shows in the content
+    encoding: str = setting("utf-8", ENCODING, may_change=True)
+    columns: str = setting("", may_change=True)
+    speaker: str = setting("", may_change=True)
     targets: str = setting("all", one_of("all", "last"))
     tokenizer: str = setting("bpe", one_of("bpe", "char", "gpt2"))
     vocab_size: int = setting(8000, at_least(300))
     max_context: int | None = setting(None, at_least(2))
     max_reply: int | None = setting(None, at_least(1))
     unit: str = setting("raw", one_of(*UNITS), may_change=True)
+    references: str = setting("own", one_of("own", "shared"), may_change=True)
+
+    @property
+    def is_documents(self) -> bool:
+        return self.format == DOCUMENTS
+
+    def source_paths(self) -> list[Path]:
+        """Pre-training takes several, separated by commas."""
+        several = self.is_documents and not Path(self.path).expanduser().exists()
+        return [Path(path.strip()).expanduser() for path in (self.path.split(",") if several else [self.path]) if path]
+
+    def source_weights(self) -> list[float]:
+        """Empty if the sources are to be mixed by their size."""
+        try:
+            weights = [float(weight) for weight in self.weights.split(",")] if self.weights else []
+        except ValueError:
+            weights = [math.nan]
+        count = len(self.source_paths())
+        if weights and (len(weights) != count or not all(0 < weight < math.inf for weight in weights)):
+            raise UserError(f"data.weights must be {count} numbers above 0, one for each path, not {self.weights!r}.")
+        return weights
 
 
 @dataclass(frozen=True)
@@ -105,6 +141,14 @@ class ReportConfig:
 
 
 @dataclass(frozen=True)
+class ChatConfig:
+    """How typed text is made to look like the training text. Both are learnt from the train split."""
+
+    spelling: str | None = setting(None, may_change=True)
+    history: int | None = setting(None, at_least(1), may_change=True)
+
+
+@dataclass(frozen=True)
 class Config:
     seed: int = setting(0, SEED)
     init_from: str = setting("")
@@ -114,6 +158,7 @@ class Config:
     optimizer: OptimizerConfig = OptimizerConfig()
     train: TrainConfig = TrainConfig()
     report: ReportConfig = ReportConfig()
+    chat: ChatConfig = ChatConfig()
 
     def replace(self, values: Mapping[str, Any]) -> "Config":
         """A copy with these dotted keys set. This is the one place where keys and values are checked."""

@@ -71,7 +71,9 @@ def _train(prepared: Prepared, run: RunFolder, mesh: jax.sharding.Mesh) -> None:
         low, high = VALIDATION_INTERVAL_RANGE
         with (
             metrics_log(run.path, progress.step if resuming else -1) as write_line,
-            pipeline.training_batches(rows, config.train.batch_size, config.seed, progress.step) as batches,
+            pipeline.training_batches(
+                rows, config.train.batch_size, config.seed, progress.step, config.data.source_weights()
+            ) as batches,
         ):
             progress = loop.Loop(
                 trainer=trainer,

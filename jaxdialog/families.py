@@ -8,6 +8,7 @@ import jax
 
 from jaxdialog.config import SHAPE_KEYS, Config
 from jaxdialog.data.concatenated import ConcatenatedLayout
+from jaxdialog.data.running_text import RunningTextLayout
 from jaxdialog.errors import UserError, suggestion
 from jaxdialog.models.transformer import TransformerLM
 from jaxdialog.runtime import product_dtype
@@ -17,6 +18,7 @@ from jaxdialog.types import Params
 class Family(NamedTuple):
     model: Callable[[Config], nn.Module]
     layout: type[ConcatenatedLayout]
+    documents_layout: type[ConcatenatedLayout]
 
 
 def _language_model(config: Config) -> nn.Module:
@@ -25,7 +27,7 @@ def _language_model(config: Config) -> nn.Module:
     return TransformerLM(vocab_size=config.data.vocab_size, dropout=config.model.dropout, dtype=dtype, **shape)
 
 
-FAMILIES = {"lm": Family(_language_model, ConcatenatedLayout)}
+FAMILIES = {"lm": Family(_language_model, ConcatenatedLayout, RunningTextLayout)}
 
 
 def family(config: Config) -> Family:
@@ -41,7 +43,8 @@ def build_model(config: Config) -> nn.Module:
 
 def build_layout(config: Config) -> ConcatenatedLayout:
     assert config.data.max_context is not None and config.data.max_reply is not None
-    return family(config).layout(config.data.max_context, config.data.max_reply)
+    layout = family(config).documents_layout if config.data.is_documents else family(config).layout
+    return layout(config.data.max_context, config.data.max_reply)
 
 
 def param_shapes(model: nn.Module) -> Params:

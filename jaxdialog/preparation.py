@@ -1,6 +1,7 @@
 """Resolves a config against its data: the tokenizer, the token stores, and every key that was left to work out."""
 
 import math
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ class Prepared(NamedTuple):
     tokenizer: Tokenizer
     stores: dict[str, TokenStore]
     train_rows: PackedRows
+    dropped: dict[str, int]
     source: Source | None  # init_from, if it had to be opened
 
 
@@ -34,7 +36,7 @@ def prepare(config: Config, tokenizer: Tokenizer | None = None) -> Prepared:
     """A run that resumes brings its tokenizer. Checks that need no data come first."""
     families.family(config)
     corpus = Corpus(config.data)
-    source = open_source(config.init_from) if config.init_from and tokenizer is None else None
+    source = _open_start(config.init_from) if config.init_from and tokenizer is None else None
     if source:
         config, tokenizer = _inherit(config, source), source.tokenizer
     _check_shape(config)
@@ -50,8 +52,21 @@ def prepare(config: Config, tokenizer: Tokenizer | None = None) -> Prepared:
         "optimizer.learning_rate": noam_peak(width),
         "optimizer.warmup_steps": default_warmup(config.optimizer, total_steps(config, rows)),
     }
-    config = _fill(config, worked_out).replace({"data.path": str(Path(config.data.path).expanduser().absolute())})
-    return Prepared(config, tokenizer, stores, rows, source)
+    config = _fill(config, worked_out).replace(
+        {"data.path": ",".join(str(path.absolute()) for path in config.data.source_paths())}
+    )
+    return Prepared(config, tokenizer, stores, rows, corpus.dropped, source)
+
+
+def _open_start(name: str) -> Source:
+    stage = re.fullmatch(r"runs/(pretrain_\w+)-(\w+)", name)
+    if stage and not Path(name).exists():
+        raise UserError(
+            f"This variant starts from the pre-trained run {name}, which is missing. Make it with "
+            f"`python -m jaxdialog.main --config=configs/{stage[1]}.py:{stage[2]} --config.data.path=TEXT`, "
+            "or name another with --config.init_from=RUN."
+        )
+    return open_source(name)
 
 
 def _fill(config: Config, values: dict[str, Any]) -> Config:

@@ -4,7 +4,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from jaxdialog.config import Config
+from jaxdialog.config import DOCUMENTS, Config
 from jaxdialog.errors import UserError, suggestion
 
 
@@ -43,14 +43,30 @@ VARIANTS: dict[str, dict[str, Any]] = {
 }
 
 
-def variant(name: str) -> ConfigDict:
-    """A locked ConfigDict with every key, set for this variant."""
-    if name not in VARIANTS:
-        raise UserError(f"There is no variant {name}; {suggestion(name, VARIANTS)}")
+# These start from a pre-training run of the variant that they name, and take its tokenizer.
+PRETRAINED = {"biglm12": "lm12", "biglm24": "lm24", "biglm345m": "lm345m", "bigsmall": "small"}
+
+
+def variant(name: str, language: str = "en") -> ConfigDict:
+    """A locked ConfigDict with every key, set for this variant. `language` says which pre-training a big one needs."""
+    if name not in VARIANTS | PRETRAINED:
+        raise UserError(f"There is no variant {name}; {suggestion(name, VARIANTS | PRETRAINED)}")
+    values = VARIANTS[PRETRAINED.get(name, name)]
+    if name in PRETRAINED:
+        values = values | {"init_from": f"runs/pretrain_{language}-{PRETRAINED[name]}"}
     config = ConfigDict(type_safe=False)  # Config.replace checks types, and lets a value go back to None
-    for key, value in Config().replace(VARIANTS[name]).flat().items():
+    for key, value in Config().replace(values).flat().items():
         section, _, field = key.rpartition(".")
         if section and section not in config:
             config[section] = ConfigDict(type_safe=False)
         (config[section] if section else config)[field] = value
     return config.lock()
+
+
+def pretraining(name: str) -> ConfigDict:
+    config = variant(name)
+    config.data.format = DOCUMENTS
+    config.data.max_context, config.data.max_reply = 448, 64  # rows of 512, which hold any of the paper's fine-tunings
+    config.train.epochs = 1
+    config.report.decoders = ""
+    return config

@@ -34,6 +34,8 @@ class PackedBatch(NamedTuple):
 class Rows(Protocol):
     """A split, laid out for a model."""
 
+    source_starts: list[int]  # where each source's rows begin, and where the last one's end
+
     def __len__(self) -> int: ...
 
     def batch(self, rows: Int[np.ndarray, "B"]) -> PackedBatch:

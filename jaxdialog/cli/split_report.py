@@ -11,7 +11,7 @@ from typing import IO, Any, NamedTuple
 from jaxdialog import evaluation, loading, runtime
 from jaxdialog.cli.config_files import load_config
 from jaxdialog.cli.output import one_line, output_file, print_table, write_json_line
-from jaxdialog.config import Config
+from jaxdialog.config import FIELDS, Config
 from jaxdialog.data.corpus import Corpus
 from jaxdialog.data.store import TokenStore
 from jaxdialog.decoding.options import Options
@@ -19,7 +19,8 @@ from jaxdialog.errors import UserError
 from jaxdialog.preparation import check_limits
 from jaxdialog.responder import Responder
 
-_DATA_KEYS = ("data.path", "data.format", "data.unit", "data.max_context", "data.max_reply")
+_TRAINING_ONLY = ("data.weights", "data.targets", "data.tokenizer", "data.vocab_size")
+_DATA_KEYS = [key for key in FIELDS if key.startswith("data.") and key not in _TRAINING_ONLY]
 
 
 class Report(NamedTuple):
@@ -58,7 +59,7 @@ def _with_chosen_data(source: loading.Source, flags: argparse.Namespace) -> Conf
     if flags.config:
         values = load_config(flags.config, flags.overrides).config.flat()
         chosen = {key: values[key] for key in _DATA_KEYS if values[key] is not None}
-    config = source.config.replace(chosen)
+    config = source.config.replace(chosen | {"data.weights": ""})
     check_limits(config)
     return config
 

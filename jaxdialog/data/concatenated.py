@@ -38,12 +38,12 @@ class ConcatenatedLayout:
         carry only half as much, which leaves room for several replies.
         """
 
-        def windows() -> Iterator[np.ndarray]:
-            for first in range(0, len(store), _DIALOGUES_PER_BLOCK):
-                dialogue_starts = store.dialogue_starts[first : first + _DIALOGUES_PER_BLOCK + 1]
+        def windows(start: int, end: int) -> Iterator[np.ndarray]:
+            for first in range(start, end, _DIALOGUES_PER_BLOCK):
+                dialogue_starts = store.dialogue_starts[first : min(first + _DIALOGUES_PER_BLOCK, end) + 1]
                 yield np.concatenate(list(self._windows(store, dialogue_starts, targets, training)))
 
-        key = ["concatenated", dataclasses.astuple(self), targets, training]
+        key = [type(self).__name__, dataclasses.astuple(self), targets, training]
         return PackedRows(store, row_length(self.max_context, self.max_reply), key, windows)
 
     def _fit_context(

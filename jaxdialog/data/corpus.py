@@ -11,9 +11,10 @@ from pathlib import Path
 import numpy as np
 
 from jaxdialog.config import DataConfig
-from jaxdialog.console import log
+from jaxdialog.console import log, progress_bar
 from jaxdialog.data.cache import cached_folder
 from jaxdialog.data.readers import READERS
+from jaxdialog.data.readers.parts import Dropped, Part
 from jaxdialog.data.splitting import assign_splits
 from jaxdialog.data.store import StoreWriter, TokenStore
 from jaxdialog.data.text_files import TextFile
@@ -22,6 +23,41 @@ from jaxdialog.errors import UserError, suggestion
 from jaxdialog.types import SPLITS, Dialogue
 
 TOKENIZER_SAMPLE = 20_000_000  # characters, at most
+_READING_KEYS = ("format", "encoding", "columns", "speaker")
+
+
+class _Source:
+    """One path of `data.path`."""
+
+    def __init__(self, path: Path, config: DataConfig) -> None:
+        self.path, self._is_documents = path, config.is_documents
+        self.parts = READERS[config.format](path, config)
+
+    def _read(self, part: Part, dropped: Dropped) -> Iterator[Dialogue]:
+        with progress_bar(f"Reading {self.path.name}", None) as update:
+            for count, dialogue in enumerate(part.read(dropped), 1):
+                if count % 1000 == 0:
+                    update(completed=count)
+                if tidied := tidy(dialogue, dropped, self._is_documents):
+                    yield tidied
+
+    @functools.cached_property
+    def _assigned_splits(self) -> np.ndarray | None:
+        missing = [split for split in SPLITS if split not in self.parts]
+        train = self._read(self.parts["train"], Counter())
+        return assign_splits(train, missing, str(self.path), self._is_documents) if missing else None
+
+    def dialogues(self, part: str, dropped: Dropped) -> Iterator[tuple[Dialogue, str]]:
+        """Each with the split that it goes to."""
+        splits: Iterable[str] = itertools.repeat(part)
+        if part == "train" and self._assigned_splits is not None:
+            splits = map(SPLITS.__getitem__, self._assigned_splits.data)
+        return zip(self._read(self.parts[part], dropped), splits, strict=False)
+
+    def training_texts(self) -> Iterator[str]:
+        for dialogue, split in self.dialogues("train", Counter()):
+            if split == "train":
+                yield from dialogue.persona + dialogue.turns
 
 
 class Corpus:
@@ -29,67 +65,60 @@ class Corpus:
         if config.format not in READERS:
             raise UserError(f"There is no data.format {config.format}; {suggestion(config.format, READERS)}")
         if not config.path:
-            raise UserError("data.path is not set. Give the dialogues with --config.data.path=PATH.")
-        self._config, self._reader = config, READERS[config.format]
-        self._files = self._reader.locate(Path(config.path).expanduser())
+            raise UserError("data.path is not set. Give the data with --config.data.path=PATH.")
+        self._config, self.weights = config, config.source_weights()
+        self._sources = [_Source(path, config) for path in config.source_paths()]
+        self.dropped: dict[str, int] = {}  # known once the stores are opened
 
     @property
     def paths(self) -> list[Path]:
         """The files on disk that it reads."""
-        return [file if isinstance(file, Path) else Path(file.root.filename or "") for file in self._files.values()]
+        files = (file for source in self._sources for part in source.parts.values() for file in part.files)
+        return [file if isinstance(file, Path) else Path(file.root.filename or "") for file in files]
 
     @functools.cached_property
     def _inputs(self) -> list:
         """All that decides which dialogues are read: the key of everything cached from them."""
-        digests = {}
-        for split, file in self._files.items():
-            with file.open("rb") as stream:
-                digests[split] = hashlib.file_digest(stream, "sha256").hexdigest()  # type: ignore[call-overload]
-        return [self._config.format, digests]
-
-    def _read(self, file: TextFile, dropped: Counter[str]) -> Iterator[Dialogue]:
-        return filter(None, (tidy(dialogue, dropped) for dialogue in self._reader.read(file)))
-
-    @functools.cached_property
-    def _assigned_splits(self) -> np.ndarray | None:
-        missing = [split for split in SPLITS if split not in self._files]
-        train = self._files["train"]
-        return assign_splits(self._read(train, Counter()), missing, str(train)) if missing else None
-
-    def _dialogues(self, source: str, dropped: Counter[str]) -> Iterator[tuple[Dialogue, str]]:
-        """The dialogues of one split's file, each with the split that it goes to."""
-        splits: Iterable[str] = itertools.repeat(source)
-        if source == "train" and self._assigned_splits is not None:
-            splits = map(SPLITS.__getitem__, self._assigned_splits.data)
-        return zip(self._read(self._files[source], dropped), splits, strict=False)
+        files = [
+            {split: list(map(_identity, part.files)) for split, part in each.parts.items()} for each in self._sources
+        ]
+        return [[getattr(self._config, key) for key in _READING_KEYS], files]
 
     def train_tokenizer(self) -> Tokenizer:
         kind, size = self._config.tokenizer, self._config.vocab_size
 
         def build(folder: Path) -> None:
-            train = (dialogue for dialogue, split in self._dialogues("train", Counter()) if split == "train")
-            sample = _even_sample(text for dialogue in train for text in dialogue.persona + dialogue.turns)
+            if self.weights:  # the sample has the mix that training will see
+                shares = [weight / sum(self.weights) for weight in self.weights]
+                samples = map(_even_sample, (source.training_texts() for source in self._sources), shares)
+                sample = list(itertools.chain.from_iterable(samples))
+            else:
+                sample = _even_sample(text for source in self._sources for text in source.training_texts())
             if not sample:
                 raise self._nothing_in("train")
             log.info("Training a %s tokenizer.", kind)
             (folder / SentencePiece.file_name).write_bytes(SentencePiece.train(sample, kind, size).serialized)
 
-        folder = cached_folder("tokenizers", [self._inputs, kind, size], build)
+        folder = cached_folder("tokenizers", [self._inputs, self.weights, kind, size], build)
         return SentencePiece((folder / SentencePiece.file_name).read_bytes())
 
     def stores(self, tokenizer: Tokenizer) -> dict[str, TokenStore]:
         def build(folder: Path) -> None:
             writers = {split: StoreWriter(folder / split, tokenizer) for split in SPLITS}
-            dropped: Counter[str] = Counter()
-            for source in self._files:
-                for dialogue, split in self._dialogues(source, dropped):
-                    writers[split].add(dialogue)
+            dropped: Dropped = Counter()
+            for source in self._sources:
+                for part in source.parts:
+                    for dialogue, split in source.dialogues(part, dropped):
+                        writers[split].add(dialogue)
+                for writer in writers.values():
+                    writer.end_source()
             for writer in writers.values():
                 writer.close()
             (folder / "dropped.json").write_text(json.dumps(dropped))
 
         folder = cached_folder("tokens", [self._inputs, tokenizer.sha256], build)
-        for what, count in json.loads((folder / "dropped.json").read_text()).items():
+        self.dropped = json.loads((folder / "dropped.json").read_text())
+        for what, count in self.dropped.items():
             log.info("Left out: %s %s.", f"{count:,}", what)
         stores = {split: TokenStore(folder / split, tokenizer) for split in SPLITS}
         for split, store in stores.items():
@@ -98,7 +127,14 @@ class Corpus:
         return stores
 
     def _nothing_in(self, split: str) -> UserError:
-        return UserError(f"{self._files[split]} has no dialogue with a reply; each needs two turns or more.")
+        file = self._sources[0].parts[split].files[0]
+        return UserError(f"The {split} split, in {file}, has no dialogue with a reply; each needs two turns or more.")
+
+
+def _identity(file: TextFile) -> list[str]:
+    """The name counts, because its ending can say how the file is read."""
+    with file.open("rb") as stream:
+        return [file.name, hashlib.file_digest(stream, "sha256").hexdigest()]  # type: ignore[call-overload]
 
 
 def without_blanks(texts: Iterable[str]) -> tuple[str, ...]:
@@ -106,13 +142,13 @@ def without_blanks(texts: Iterable[str]) -> tuple[str, ...]:
     return tuple(filter(None, map(str.strip, texts)))
 
 
-def tidy(dialogue: Dialogue, dropped: Counter[str]) -> Dialogue | None:
+def tidy(dialogue: Dialogue, dropped: Dropped, is_document: bool = False) -> Dialogue | None:
     """Strips each turn, and drops and counts what cannot be learnt from."""
     turns, persona, is_reply = without_blanks(dialogue.turns), without_blanks(dialogue.persona), dialogue.is_reply
     if len(turns) < len(dialogue.turns):
         dropped["empty turns"] += len(dialogue.turns) - len(turns)
         is_reply = is_reply and tuple(itertools.compress(is_reply, map(str.strip, dialogue.turns)))
-    if is_reply and not persona:
+    if is_reply and not persona and not is_document:
         is_reply = (False, *is_reply[1:])  # nothing precedes the first turn
     if len(turns) < 2 if is_reply is None else not any(is_reply):
         dropped["dialogues without a reply"] += 1
@@ -120,7 +156,7 @@ def tidy(dialogue: Dialogue, dropped: Counter[str]) -> Dialogue | None:
     return Dialogue(turns, persona, is_reply)
 
 
-def _even_sample(texts: Iterable[str]) -> list[str]:
+def _even_sample(texts: Iterable[str], share: float = 1) -> list[str]:
     """Every text, or every second, fourth, … so that the sample is bounded and spans the whole stream."""
     sample: list[str] = []
     stride, characters = 1, 0
@@ -128,7 +164,7 @@ def _even_sample(texts: Iterable[str]) -> list[str]:
         if index % stride == 0:
             sample.append(text)
             characters += len(text)
-            while characters > TOKENIZER_SAMPLE and len(sample) > 1:
+            while characters > share * TOKENIZER_SAMPLE and len(sample) > 1:
                 sample, stride = sample[::2], stride * 2
                 characters = sum(map(len, sample))
     return sample

@@ -1,5 +1,6 @@
 """Packs windows of a token store into rows ahead of time, so that a batch is a function of its row numbers."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -51,28 +52,34 @@ def best_fit(lengths: Int[np.ndarray, "W"], row_length: int) -> Int[np.ndarray, 
     return rows
 
 
-def _counting(lengths: Int[np.ndarray, "N"]) -> Int[np.ndarray, "M"]:
+def counting(lengths: Int[np.ndarray, "N"]) -> Int[np.ndarray, "M"]:
     """0 … length - 1 for each length, end to end."""
     return np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
 
 
 class PackedRows:
-    def __init__(self, store: TokenStore, row_length: int, key: Any, windows: Callable[[], Iterable[np.ndarray]]):
-        """`windows` yields them in blocks, and is called only if nothing is cached under `key`."""
+    def __init__(
+        self, store: TokenStore, row_length: int, key: Any, windows: Callable[[int, int], Iterable[np.ndarray]]
+    ):
+        """`windows` yields those of a range of dialogues, in blocks. It is called if nothing is cached under `key`."""
 
         def build(folder: Path) -> None:
-            append_array(folder / "row_starts", [0], np.int64)
-            done = 0
-            for block in windows():
-                rows = best_fit(_input_lengths(block), row_length)
-                append_array(folder / "windows", block[np.argsort(rows, kind="stable")], WINDOW)
-                append_array(folder / "row_starts", done + np.cumsum(np.bincount(rows)), np.int64)
-                done += len(block)
+            for name in ("row_starts", "source_starts"):
+                append_array(folder / name, [0], np.int64)
+            window_count = row_count = 0
+            for source in itertools.pairwise(store.source_starts):
+                for block in windows(*source):
+                    rows = best_fit(_input_lengths(block), row_length)
+                    append_array(folder / "windows", block[np.argsort(rows, kind="stable")], WINDOW)
+                    append_array(folder / "row_starts", window_count + np.cumsum(np.bincount(rows)), np.int64)
+                    window_count, row_count = window_count + len(block), row_count + rows.max() + 1
+                append_array(folder / "source_starts", [row_count], np.int64)
 
         folder = cached_folder("rows", [store.sha256, row_length, key], build)
         self.store, self.row_length = store, row_length
         self.windows = map_array(folder / "windows", WINDOW)
         self._row_starts = map_array(folder / "row_starts", np.int64)
+        self.source_starts: list[int] = map_array(folder / "source_starts", np.int64).tolist()
 
     def __len__(self) -> int:
         return len(self._row_starts) - 1
@@ -93,11 +100,11 @@ class PackedRows:
     def batch(self, rows: Int[np.ndarray, "B"]) -> PackedBatch:
         firsts = self._row_starts[rows]
         counts = np.where(rows < 0, 0, self._row_starts[rows + 1] - firsts)
-        place_in_row = _counting(counts)
+        place_in_row = counting(counts)
         windows = self.windows[np.repeat(firsts, counts) + place_in_row]
         lengths = _input_lengths(windows)
         window = {name: np.repeat(windows[name], lengths) for name in WINDOW.names or ()}  # of each token
-        positions = _counting(lengths)
+        positions = counting(lengths)
 
         def read(positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             past_persona = positions - window["persona_length"]

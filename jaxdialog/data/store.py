@@ -32,7 +32,8 @@ class StoreWriter:
         self._texts: list[str] = []
         self._roles: list[int] = []
         self._dialogue_ends: list[int] = []
-        self._characters = self._turns = self._tokens = self._fragments = 0
+        self._source_starts = [0]
+        self._characters = self._dialogues = self._turns = self._tokens = self._fragments = 0
         for name in ("turn_starts", "dialogue_starts"):
             append_array(folder / name, [0], np.int64)
 
@@ -41,10 +42,14 @@ class StoreWriter:
         self._texts += texts
         self._roles += roles
         self._turns += len(texts)
+        self._dialogues += 1
         self._dialogue_ends.append(self._turns)
         self._characters += sum(map(len, texts))
         if self._characters > _BUFFERED_CHARACTERS:
             self._flush()
+
+    def end_source(self) -> None:
+        self._source_starts.append(self._dialogues)
 
     def _flush(self) -> None:
         encoded = self._tokenizer.encode(self._texts)
@@ -61,11 +66,12 @@ class StoreWriter:
 
     def close(self) -> None:
         self._flush()
-        digest = hashlib.sha256()
+        sources = sorted({*self._source_starts, self._dialogues})
+        digest = hashlib.sha256(json.dumps(sources).encode())
         for name in _ARRAYS:
             with (self._folder / name).open("rb") as stream:
                 digest.update(hashlib.file_digest(stream, "sha256").digest())
-        facts = {"dtype": self._dtype, "sha256": digest.hexdigest(), "fragments": self._fragments}
+        facts = {"dtype": self._dtype, "sha256": digest.hexdigest(), "fragments": self._fragments, "sources": sources}
         (self._folder / "store.json").write_text(json.dumps(facts))
 
 
@@ -75,6 +81,7 @@ class TokenStore:
         self.tokenizer = tokenizer
         self.sha256: str = facts["sha256"]  # of the contents, so the same whatever form the files had
         self.fragments: int = facts["fragments"]
+        self.source_starts: list[int] = facts["sources"]  # in dialogues
         self.tokens = map_array(folder / "tokens", facts["dtype"])
         self.turn_starts = map_array(folder / "turn_starts", np.int64)  # in tokens, with the end as a last entry
         self.roles = map_array(folder / "roles", np.uint8)

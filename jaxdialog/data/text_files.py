@@ -13,11 +13,13 @@ MAX_LINE = 10_000_000  # characters
 TextFile = Path | zipfile.Path
 
 
-def lines(file: TextFile) -> Iterator[tuple[int, str]]:
+def lines(file: TextFile, encoding: str = "utf-8") -> Iterator[tuple[int, str]]:
     """Each line, blank or not, with its number and without its line ending."""
     try:
         # Bytes that do not decode are let through as surrogates, so that the error can name their line.
-        with file.open("r", encoding="utf-8-sig", errors="surrogateescape") as stream:
+        with file.open(
+            "r", encoding="utf-8-sig" if encoding == "utf-8" else encoding, errors="surrogateescape"
+        ) as stream:
             for number, line in enumerate(iter(lambda: stream.readline(MAX_LINE + 1), ""), 1):
                 line = line.removesuffix("\n")
                 if len(line) > MAX_LINE:
@@ -38,8 +40,8 @@ def is_unicode(text: str) -> bool:
         return False
 
 
-def json_lines(file: TextFile) -> Iterator[tuple[int, Any]]:
-    for number, line in lines(file):
+def json_lines(file: TextFile, encoding: str = "utf-8") -> Iterator[tuple[int, Any]]:
+    for number, line in lines(file, encoding):
         if line.strip():
             try:
                 yield number, json.loads(line)

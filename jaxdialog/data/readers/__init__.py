@@ -1,20 +1,11 @@
-"""The table of formats. A reader finds a corpus's files and yields its dialogues."""
+"""The table of formats. A reader gives the parts of a path by split; a missing split is held out from train."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
 
-from jaxdialog.data.readers import dailydialog, turn_lists
-from jaxdialog.data.text_files import TextFile
-from jaxdialog.types import Dialogue
+from jaxdialog.config import DataConfig
+from jaxdialog.data.readers import custom, documents, published
+from jaxdialog.data.readers.parts import Part
 
-
-class Reader(NamedTuple):
-    locate: Callable[[Path], dict[str, TextFile]]  # by split; a missing split is held out from train
-    read: Callable[[TextFile], Iterator[Dialogue]]
-
-
-READERS = {
-    "auto": Reader(turn_lists.locate, turn_lists.read),
-    "dailydialog": Reader(dailydialog.locate, dailydialog.read),
-}
+Reader = Callable[[Path, DataConfig], dict[str, Part]]
+READERS: dict[str, Reader] = {**custom.READERS, **published.READERS, documents.FORMAT: documents.open_corpus}

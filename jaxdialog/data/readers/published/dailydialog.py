@@ -4,6 +4,8 @@ import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from jaxdialog.config import DataConfig
+from jaxdialog.data.readers.parts import Part, part_of
 from jaxdialog.data.text_files import TextFile, lines
 from jaxdialog.errors import UserError
 from jaxdialog.types import Dialogue
@@ -12,7 +14,7 @@ SEPARATOR = "__eou__"
 _RELEASE_NAMES = {"train": "train", "valid": "validation", "test": "test"}
 
 
-def locate(path: Path) -> dict[str, TextFile]:
+def open_corpus(path: Path, config: DataConfig) -> dict[str, Part]:
     """Takes the release's zip, the three zips inside it, or their unpacked contents."""
     roots: list[TextFile] = [_archive(path) if path.is_file() else path]
     roots.append(roots[0] / "ijcnlp_dailydialog")
@@ -24,7 +26,7 @@ def locate(path: Path) -> dict[str, TextFile]:
                 f"{path} has neither {name}.zip nor {name}/dialogues_{name}.txt. Give the folder that holds "
                 "DailyDialog's train.zip, validation.zip and test.zip with --config.data.path=FOLDER."
             )
-        found[split] = file
+        found[split] = part_of([file], lambda file, dropped: _read(file, config.encoding))
     return found
 
 
@@ -46,8 +48,8 @@ def _archive(file: TextFile) -> zipfile.Path:
         ) from None
 
 
-def read(file: TextFile) -> Iterator[Dialogue]:
-    for number, line in lines(file):
+def _read(file: TextFile, encoding: str) -> Iterator[Dialogue]:
+    for number, line in lines(file, encoding):
         if SEPARATOR in line:
             yield Dialogue(tuple(line.rstrip().removesuffix(SEPARATOR).split(SEPARATOR)))
         elif line.strip():
