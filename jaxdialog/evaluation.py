@@ -1,5 +1,6 @@
 """Perplexity and the paper's table for a model on one split."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -31,14 +32,22 @@ class Decoded(NamedTuple):
     scores: dict[str, float]
 
 
-def examples(store: TokenStore, turns: str) -> list[Example]:
-    """One for each reply (`all`), or for each dialogue's last reply (`last`, as in the paper)."""
+def examples(store: TokenStore, turns: str, references: str = "own") -> list[Example]:
+    """One for each reply (`all`), or for each dialogue's last reply (`last`, as in the paper).
+
+    With `shared` references, all replies to one context make one example.
+    """
     found = []
     for dialogue in store.dialogues():
         places = [place for place, is_reply in enumerate(dialogue.is_reply or ()) if is_reply]
         for place in places if turns == "all" else places[-1:]:
             found.append(Example(Dialogue(dialogue.turns[:place], dialogue.persona), [dialogue.turns[place]]))
-    return found
+    if references == "own":
+        return found
+    by_context: dict[Dialogue, list[str]] = {}
+    for context, replies in found:
+        by_context.setdefault(context, []).extend(replies)
+    return list(itertools.starmap(Example, by_context.items()))
 
 
 def likelihood(loaded: LoadedModel, store: TokenStore) -> dict[str, Any]:

@@ -111,18 +111,17 @@ def _restore(trainer: Trainer, checkpoints: Checkpoints, step: int) -> TrainStat
 
 
 def _describe(prepared: Prepared, trainer: Trainer) -> None:
-    rows, stores = prepared.train_rows, prepared.stores
-    for split, store in stores.items():
+    rows, data = prepared.train_rows, prepared.config.data
+    for split, store in prepared.stores.items():
+        size = f"{len(store):,} " + ("documents" if data.is_documents else f"dialogues, {store.replies:,} replies")
+        fallback = f", {store.fragments / len(store.tokens):.2%} of them spelt in bytes" if store.fragments else ""
+        log.info(f"{split}: {size}, {len(store.tokens):,} tokens{fallback}.")
+    log.info(f"Training on {len(rows):,} rows of {rows.row_length} tokens, {rows.padding_share:.1%} of them padding.")
+    if not data.is_documents and (rows.cut_replies or rows.cut_contexts):
         log.info(
-            f"{split}: {len(store):,} dialogues, {store.replies:,} replies, {len(store.tokens):,} tokens "
-            f"({store.fragments / len(store.tokens):.2%} are parts of characters that the vocabulary lacks)."
+            f"Cut: {rows.cut_replies:,} replies to data.max_reply={data.max_reply}, "
+            f"and {rows.cut_contexts:,} contexts to data.max_context={data.max_context}."
         )
-    data = prepared.config.data
-    log.info(
-        f"Training on {len(rows):,} rows of {rows.row_length} tokens ({rows.padding_share:.1%} padding). "
-        f"{rows.cut_replies:,} replies are cut to {data.max_reply} tokens, and "
-        f"{rows.cut_contexts:,} windows lose older context to the limit of {data.max_context}."
-    )
     count = sum(leaf.size for leaf in jax.tree.leaves(trainer.param_shapes))
     log.info(
         f"{count / 1e6:.1f}M parameters, {data.vocab_size:,} token ids, {trainer.model.dtype} products, "

@@ -10,6 +10,7 @@ from jaxdialog.config import SHAPE_KEYS, Config
 from jaxdialog.data.concatenated import limits_from_data, row_length
 from jaxdialog.data.corpus import Corpus
 from jaxdialog.data.packing import PackedRows
+from jaxdialog.data.spelling import Spelling
 from jaxdialog.data.store import TokenStore
 from jaxdialog.data.tokenizer import Tokenizer
 from jaxdialog.errors import UserError
@@ -17,6 +18,7 @@ from jaxdialog.loading import Source, open_source
 from jaxdialog.training.optimizer import default_warmup, noam_peak
 
 MOST_POSITIONS = 1024  # of a new model whose limits come from its data
+SPELLING_SAMPLE = 2000  # turns
 
 
 class Prepared(NamedTuple):
@@ -35,6 +37,7 @@ def total_steps(config: Config, rows: PackedRows) -> int:
 def prepare(config: Config, tokenizer: Tokenizer | None = None) -> Prepared:
     """A run that resumes brings its tokenizer. Checks that need no data come first."""
     families.family(config)
+    Spelling.parse(config.chat.spelling)
     corpus = Corpus(config.data)
     source = _open_start(config.init_from) if config.init_from and tokenizer is None else None
     if source:
@@ -48,6 +51,8 @@ def prepare(config: Config, tokenizer: Tokenizer | None = None) -> Prepared:
     rows = families.build_layout(config).rows(stores["train"], config.data.targets, training=True)
     width = config.model.width or 0
     worked_out = {
+        "chat.spelling": str(Spelling.learn(text[:500] for text in stores["train"].sample_texts(SPELLING_SAMPLE))),
+        "chat.history": max(1, stores["train"].longest_history),
         "model.ffn_width": 4 * width,
         "optimizer.learning_rate": noam_peak(width),
         "optimizer.warmup_steps": default_warmup(config.optimizer, total_steps(config, rows)),

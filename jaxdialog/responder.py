@@ -3,44 +3,44 @@
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from jaxdialog.data.corpus import without_blanks
-from jaxdialog.data.text_files import strings
-from jaxdialog.decoding.options import Decoder, Options
+from jaxdialog.decoding.options import Options
+from jaxdialog.decoding.pool import bucket
 from jaxdialog.decoding.ranking import RANKERS, Candidate
 from jaxdialog.decoding.scheduler import Scheduler
 from jaxdialog.errors import UserError
 from jaxdialog.families import build_layout
 from jaxdialog.loading import LoadedModel
-from jaxdialog.types import Dialogue
+from jaxdialog.sharding import make_mesh
+from jaxdialog.training import validation
+from jaxdialog.types import Dialogue, PackedBatch
 
 CONTEXTS_AT_ONCE = 4096  # read, sorted by length and decoded together; this bounds memory
 
 
 class Reply(NamedTuple):
     text: str
-    score: float
+    score: float  # by the ranker
+    tokens: int  # before the end marker
+    ended: bool  # False if the length limit cut it
 
 
 class Responder:
-    def __init__(self, loaded: LoadedModel) -> None:
-        self.config, self.tokenizer = loaded.config, loaded.tokenizer
-        self._layout = build_layout(loaded.config)
-        spare_ids = (0, self.config.data.vocab_size - len(self.tokenizer))
-        is_banned = np.pad(self.tokenizer.byte_lengths == 0, spare_ids, constant_values=True)
-        is_banned[self.tokenizer.marker] = False
-        is_blank = np.pad(self.tokenizer.is_blank, spare_ids)
-        self._scheduler = Scheduler(
-            loaded.model, loaded.params, self.tokenizer.marker, is_banned, is_blank, self._layout.max_reply
-        )
+    """Text is taken and given in the corpus's own form. `Chatbot` is for text that people type and read."""
 
-    def reply(self, turns: Sequence[str], persona: Sequence[str] = (), decoder: str = "greedy", **options: Any) -> str:
-        """The next turn. `options` are `best_of`, `rank`, `max_tokens`, `temperature` and `seed`."""
-        context = Dialogue(strings(turns, "turns"), strings(persona, "persona"))
-        return next(self.respond([context], Options(Decoder.parse(decoder), **options)))[0].text
+    def __init__(self, loaded: LoadedModel) -> None:
+        self.config, self.tokenizer, self._loaded = loaded.config, loaded.tokenizer, loaded
+        self._layout = layout = build_layout(loaded.config)
+        spare_ids = self.config.data.vocab_size - len(self.tokenizer)
+        pieces, is_blank = self.tokenizer.pieces + [b""] * spare_ids, np.pad(self.tokenizer.is_blank, (0, spare_ids))
+        self.scheduler = Scheduler(
+            loaded.model, loaded.params, pieces, is_blank, self.tokenizer.marker, layout.max_context, layout.max_reply
+        )
 
     def respond(
         self, contexts: Iterable[Dialogue], options: Options, on_finish: Callable[[], None] = lambda: None
@@ -49,8 +49,8 @@ class Responder:
         contexts, done = iter(contexts), 0
         while window := list(itertools.islice(contexts, CONTEXTS_AT_ONCE)):
             ranked = {}
-            for index, candidates in self._scheduler.decode(self.prompts(window, options.max_tokens), options, done):
-                ranked[index] = self._rank(candidates, options)
+            for index, candidates in self.scheduler.decode(self.prompts(window, options.max_tokens), options, done):
+                ranked[index] = self.rank(candidates, options)
                 on_finish()
             yield from map(ranked.__getitem__, range(len(window)))
             done += len(window)
@@ -75,11 +75,26 @@ class Responder:
             for each in texts
         ]
 
-    def _rank(self, candidates: list[Candidate], options: Options) -> list[Reply]:
+    def rank(self, candidates: list[Candidate], options: Options) -> list[Reply]:
         if not candidates:
-            raise UserError(
-                "The model gives no finite probabilities, so its weights are damaged; try another checkpoint."
-            )
-        ranker = RANKERS[options.ranker]
-        replies = [Reply(self.tokenizer.decode(each.tokens).strip(), ranker(each)) for each in candidates]
+            raise UserError("No reply has a finite probability: the options forbid all, or the weights are damaged.")
+        ranker, penalty = RANKERS[options.ranker], options.length_penalty
+        replies = [
+            Reply(self.tokenizer.decode(each.tokens).strip(), ranker(each, penalty), len(each.tokens), each.ended)
+            for each in candidates
+        ]
         return sorted(replies, key=lambda reply: (not reply.text, -reply.score))
+
+    def teacher_force(self, context: Dialogue, reply: str) -> Candidate:
+        """A given reply, with its end marker."""
+        (ids,), longest = self.tokenizer.encode([reply.strip()]), (self.config.model.positions or 0) - 2
+        if len(ids) > longest:
+            raise UserError(f"The reply has {len(ids):,} tokens, and this model can score {longest} at most.")
+        (prompt,) = self.prompts([context], max(len(ids), self._layout.max_reply))
+        tokens = [*prompt, *ids, self.tokenizer.marker]
+        places = np.arange(bucket(len(tokens) - 1))[None]
+        is_used = places < len(tokens) - 1
+        inputs, targets = (np.resize(tokens[shift:], places.shape) for shift in (0, 1))
+        arrays = inputs, targets, places * is_used, is_used * 1, is_used & (places >= len(prompt) - 1), places < 0
+        batch, mesh = PackedBatch(*jax.device_put(arrays)), make_mesh(devices=jax.local_devices()[:1])
+        return Candidate(ids, True, -validation.measure(self._loaded.model, self._loaded.params, [batch], mesh).nll)

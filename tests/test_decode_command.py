@@ -67,21 +67,21 @@ def test_each_option_changes_the_output_and_windows_do_not(decode, monkeypatch):
 
 def test_best_of_n_gives_different_candidates_best_first(learnt_run):
     options = Options(Decoder.parse("topk:32"), best_of=32, temperature=4)
-    (replies,) = jaxdialog.load(learnt_run).respond([Dialogue(("Hello there!",))], options)
+    (replies,) = jaxdialog.load(learnt_run).responder.respond([Dialogue(("Hello there!",))], options)
     assert len({reply.text for reply in replies}) > 24 and all(reply.text for reply in replies)
     assert [reply.score for reply in replies] == sorted((reply.score for reply in replies), reverse=True)
 
 
 def test_a_long_history_keeps_the_persona_the_newest_turn_and_the_replys_budget(learnt_run):
     model = jaxdialog.load(learnt_run)
-    positions, persona = model.config.model.positions, ("I have a hen.",)
+    positions, persona = model.responder.config.model.positions, ("I have a hen.",)
     for turns in (("Is it raining?",) * 200 + ("Good night.",), ("Hello! " * 1500 + "Good night.",)):
         for max_tokens in (None, 100):
-            (prompt,) = model.prompts([Dialogue(turns, persona)], max_tokens)
-            text = model.tokenizer.decode(prompt)
+            (prompt,) = model.responder.prompts([Dialogue(turns, persona)], max_tokens)
+            text = model.responder.tokenizer.decode(prompt)
             assert text.startswith(persona[0]) and text.endswith("Good night.")
-            assert len(prompt) + (max_tokens or model.config.data.max_reply) <= positions
-            assert model.reply(turns, persona, max_tokens=max_tokens)
+            assert len(prompt) + (max_tokens or model.responder.config.data.max_reply) <= positions
+            assert model.reply(turns, persona, max_tokens=max_tokens or 5)
     with pytest.raises(UserError, match="max_tokens"):
         model.reply(["Hi"], max_tokens=positions)
     with pytest.raises(UserError, match="list of strings"):

@@ -9,14 +9,16 @@ import pytest
 from scipy import special, stats
 from support import oracle_log_probs, oracle_score, random_params, tiny_model
 
-from jaxdialog.decoding import loop, scheduler
+from jaxdialog.decoding import loop, pool
 from jaxdialog.decoding.options import Decoder, Options
+from jaxdialog.decoding.pool import Budget
 from jaxdialog.decoding.ranking import Candidate, likelihood
 from jaxdialog.decoding.sample import Sample
-from jaxdialog.decoding.scheduler import Budget, Scheduler
+from jaxdialog.decoding.scheduler import Queue, Scheduler
 from jaxdialog.errors import UserError
 
 VOCAB, LENGTH, END = 5, 4, 2
+PIECES = [b"a", b" B", b"c", b"b", b" ", b"f", b"g", b"h", b"i", b"j", b"k"]
 
 
 class Scripted(nn.Module):
@@ -64,8 +66,8 @@ def decode(engine, prompts, decoder, first_example=0, **options):
 
 
 def engine_for(model, params, vocab, marker, max_reply, banned=(), blank=()):
-    ids = np.arange(vocab)
-    return Scheduler(model, params, marker, np.isin(ids, banned), np.isin(ids, [marker, *blank]), max_reply)
+    pieces = [b"" if token in (marker, *banned) else piece for token, piece in enumerate(PIECES[:vocab])]
+    return Scheduler(model, params, pieces, np.isin(range(vocab), [marker, *blank]), marker, 64, max_reply)
 
 
 def scripted(table, **masks):
@@ -74,7 +76,7 @@ def scripted(table, **masks):
 
 @pytest.mark.parametrize("best_of", [1, 10])
 def test_a_wide_beam_equals_exhaustive_search(best_of, monkeypatch):
-    monkeypatch.setattr(scheduler, "CPU_BUDGET", Budget(4 * 320, 2**30, 64))  # four rows at a time, refilled
+    monkeypatch.setattr(pool, "CPU_BUDGET", Budget(4 * 320, 2**30, 64))  # four rows at a time, refilled
     table = script()
     results = decode(scripted(table), [[row, END] for row in range(12)], "beam:320", best_of=best_of)
     for row, candidates in enumerate(results):
@@ -173,7 +175,8 @@ def test_sampled_frequencies_fit_the_exact_truncated_distribution(weights, top_k
     draws = 20_000
     log_probs = jnp.broadcast_to(jnp.log(weights / weights.sum()), (draws, len(weights)))
     keys = jax.random.split(jax.random.key(1), draws)
-    tokens = jax.jit(Sample(top_k=top_k).choose)(log_probs, keys, np.float32(temperature), np.float32(top_p))
+    truncation = (np.full(draws, value) for value in (float(temperature), top_k or 0, float(top_p)))
+    tokens = jax.jit(Sample(shortlist=top_k and min(top_k + 9, len(weights))).choose)(log_probs, keys, *truncation)
     assert_fits(np.bincount(tokens, minlength=len(weights)), truncated(weights, top_k, top_p, temperature))
 
 
@@ -187,7 +190,7 @@ def test_whole_replies_fit_the_exact_distribution_so_no_key_is_reused():
 
 
 def test_top_p_never_sorts():
-    choose = jax.jit(Sample().choose).lower(jnp.zeros((2, 999)), jax.random.split(jax.random.key(0)), 1.0, 0.9)
+    choose = jax.jit(Sample().choose).lower(jnp.zeros((2, 999)), jax.random.split(jax.random.key(0)), *np.ones((3, 2)))
     assert "stablehlo.while" in choose.as_text() and "sort" not in choose.as_text().replace("indices_are_sorted", "")
 
 
@@ -216,7 +219,7 @@ def test_scores_are_teacher_forced_and_batch_mates_buckets_and_refills_change_no
     assert len({len(each.tokens) for candidates in together for each in candidates}) > 1
 
     alone = [decode(ENGINE, [prompt], decoder, index, **options)[0] for index, prompt in enumerate(PROMPTS)]
-    monkeypatch.setattr(scheduler, "CPU_BUDGET", Budget(6, 2**30, 64))
+    monkeypatch.setattr(pool, "CPU_BUDGET", Budget(6, 2**30, 64))
     for other in (alone, decode(ENGINE, PROMPTS, decoder, **options)):
         for actual, expected in zip(itertools.chain(*other), itertools.chain(*together), strict=True):
             assert actual.tokens == expected.tokens and actual.log_prob == pytest.approx(expected.log_prob, abs=1e-4)
@@ -235,14 +238,14 @@ def test_a_seed_repeats_its_replies_and_another_does_not():
 
 
 def test_compilations_stay_within_the_number_of_buckets():
-    before = loop.run._cache_size(), loop.admit._cache_size()
+    before = loop.run._cache_size(), loop.start._cache_size()
     lengths = range(1, 51)
     for n in lengths:
         options = {"temperature": 0.5 + n / 50, "max_tokens": 1 + n % 8, "seed": n}
-        ((candidate,),) = decode(ENGINE, [[1] * n + [0]], f"topk:7,topp:{n / 50}", **options)
+        ((candidate, _),) = decode(ENGINE, [[1] * n + [0]], f"topk:{1 + n % 10},topp:{n / 50}", best_of=2, **options)
         assert len(candidate.tokens) <= options["max_tokens"]
-    buckets = len({scheduler.bucket(n) for n in lengths})
-    assert (loop.run._cache_size() - before[0], loop.admit._cache_size() - before[1]) == (buckets, buckets) == (3, 3)
+    buckets = len({pool.bucket(n) for n in lengths})
+    assert (loop.run._cache_size() - before[0], loop.start._cache_size() - before[1]) == (1, buckets) == (1, 3)
 
 
 def test_equation_5_counts_the_end_marker_and_takes_natural_logs():
@@ -271,8 +274,91 @@ def test_a_bad_decoder_is_refused(name):
         ("greedy", "max_tokens", 0),
         ("greedy", "seed", -1),
         ("greedy", "rank", "longest"),
+        ("greedy", "length_penalty", 1),
+        ("topk:3", "length_penalty", 1),
+        ("greedy", "repetition_penalty", 0.5),
+        ("greedy", "no_repeat_ngram", 1.5),
+        ("greedy", "min_tokens", "2"),
+        ("greedy", "blocked_words", "word"),
+        ("greedy", "blocked_words", ("",)),
     ],
 )
 def test_an_option_without_meaning_is_refused(decoder, option, value):
     with pytest.raises(UserError, match=option):
         Options(Decoder.parse(decoder), **{option: value})
+
+
+def says_ab(reply):
+    """Whether the text, up to any token's end, has the word ab or Ab and so on."""
+    texts = (b"".join(PIECES[token] for token in reply[:end]).decode() for end in range(len(reply) + 1))
+    return any("ab" in text.lower().split() for text in texts)
+
+
+def repeats_ngram(reply, size):
+    ngrams = [tuple(reply[start : start + size]) for start in range(len(reply) - size + 1)]
+    return len(set(ngrams)) < len(ngrams)
+
+
+# Each option, and what it makes of a reply's log-probability: None if it forbids the reply.
+CONTROLS = [
+    ({"min_tokens": 3}, lambda score, reply: score if len(reply) >= 3 else None),
+    ({"no_repeat_ngram": 1}, lambda score, reply: None if repeats_ngram(reply, 1) else score),
+    ({"no_repeat_ngram": 2}, lambda score, reply: None if repeats_ngram(reply, 2) else score),
+    ({"blocked_words": ("aB",)}, lambda score, reply: None if says_ab(reply) else score),
+    ({"repetition_penalty": 20}, lambda score, reply: score - np.log(20) * (len(reply) - len(set(reply)))),
+    ({"length_penalty": 1}, lambda score, reply: score / min(len(reply) + 1, LENGTH)),
+    ({"length_penalty": -1.5}, lambda score, reply: score * min(len(reply) + 1, LENGTH) ** 1.5),
+]
+
+
+@pytest.mark.parametrize(("options", "adjusted"), CONTROLS, ids=[str(options) for options, _ in CONTROLS])
+def test_with_each_option_a_wide_beam_equals_exhaustive_search_and_scores_stay_the_models(options, adjusted):
+    table, changed = script(), 0
+    results = decode(scripted(table), [[row, END] for row in range(12)], "beam:320", best_of=10, **options)
+    for row, candidates in enumerate(results):
+        plain = every_reply(table, row)
+        expected = sorted((each for each in plain if adjusted(*each) is not None), key=lambda each: -adjusted(*each))[
+            :10
+        ]
+        assert [each.tokens for each in candidates] == [reply for _, reply in expected]
+        assert [each.log_prob for each in candidates] == pytest.approx([score for score, _ in expected], abs=1e-4)
+        changed += expected != plain[:10]
+    assert changed
+
+
+@pytest.mark.parametrize("decoder", ["greedy", "topk:3", "topp:0.9"])
+def test_each_option_binds_the_other_decoders_too(decoder):
+    engine, prompts = scripted(script(rows=96) - 100), [[row, END] for row in range(96)]  # every logit is negative
+    for options, adjusted in CONTROLS[:5]:
+        without, with_it = (
+            sum(adjusted(0, candidate.tokens) != 0 for (candidate,) in decode(engine, prompts, decoder, **chosen))
+            for chosen in ({}, options)
+        )
+        assert with_it < without and (with_it == 0 or "repetition_penalty" in options), options
+
+
+def test_jobs_that_come_and_go_between_steps_get_what_they_would_alone():
+    options = [
+        Options(Decoder.parse("topp:0.9"), temperature=0.5 + n / 10, max_tokens=8 - n % 3, seed=n) for n in range(11)
+    ]
+    options[4] = Options(Decoder.parse("beam:3"), best_of=2)
+    jobs = [ENGINE.job(prompt, each) for prompt, each in zip(PROMPTS, options, strict=True)]
+    waiting, queue, partial, results = list(jobs), Queue(ENGINE), {}, {}
+    while waiting or queue:
+        if waiting:
+            queue.submit(waiting.pop(0))
+        if len(waiting) == 3:
+            before = len(queue)
+            queue.cancel(jobs[7])
+            assert len(queue) == before - 1
+        for job, tokens, candidates in queue.advance():
+            if candidates is None:
+                assert tokens[:-1] == partial.get(job, [])
+                partial[job] = tokens
+            else:
+                results[job] = candidates
+    assert set(results) == set(jobs) - {jobs[7]} and jobs[4] not in partial and partial
+    for job, candidates in results.items():
+        ((_, alone),) = ENGINE.decode([job.prompt], job.options)
+        assert [each.tokens for each in candidates] == [each.tokens for each in alone]
+        assert candidates[0].tokens[: len(partial.get(job, []))] == partial.get(job, [])

@@ -1,12 +1,25 @@
 """Flags that several commands share."""
 
 import argparse
+import dataclasses
+from pathlib import Path
+from typing import Any
 
 from jaxdialog.config import DTYPES
+from jaxdialog.data.text_files import lines
 from jaxdialog.decoding.options import Decoder, Options
 from jaxdialog.decoding.ranking import RANKERS
 
 DECODERS_HELP = "greedy, beam:N, topk:K, topp:P or topk:K,topp:P"
+
+
+def add_config(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--config",
+        required=True,
+        metavar="FILE[:VARIANT]",
+        help="such as configs/dailydialog.py:small; --config.KEY=VALUE changes one of its keys",
+    )
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
@@ -37,12 +50,29 @@ def add_decoding(parser: argparse.ArgumentParser) -> None:
         "--max_tokens", type=int, metavar="N", help="the longest reply (default: the run's data.max_reply)"
     )
     parser.add_argument("--temperature", type=float, default=1.0, help="for topk and topp; 0 is greedy")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seed", type=int, help="of the random draws")
+    parser.add_argument("--min_tokens", type=int, default=0, metavar="N", help="the shortest reply")
+    parser.add_argument(
+        "--length_penalty", type=float, default=0.0, metavar="A", help="for beams and --best_of: above 0 favours length"
+    )
+    parser.add_argument(
+        "--repetition_penalty", type=float, default=1.0, metavar="R", help="divides a repeated token's probability"
+    )
+    parser.add_argument("--no_repeat_ngram", type=int, default=0, metavar="N", help="no N tokens come twice in a reply")
+    parser.add_argument("--blocked_words", type=Path, metavar="FILE", help="words or phrases never to say, one a line")
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON document instead of a table")
 
 
+def decoding_keywords(flags: argparse.Namespace) -> dict[str, Any]:
+    """The flags of `add_decoding`, as keywords of Options. Those without a value are left out."""
+    keywords = {field.name: getattr(flags, field.name) for field in dataclasses.fields(Options)[1:]}
+    if flags.blocked_words:
+        keywords["blocked_words"] = tuple(line.strip() for _, line in lines(flags.blocked_words) if line.strip())
+    return {name: value for name, value in keywords.items() if value is not None}
+
+
 def decoding_options(flags: argparse.Namespace, decoder: str) -> Options:
-    return Options(Decoder.parse(decoder), flags.best_of, flags.rank, flags.max_tokens, flags.temperature, flags.seed)
+    return Options(Decoder.parse(decoder), **decoding_keywords(flags))

@@ -14,18 +14,23 @@ from jaxdialog.storage.files import replacing
 
 
 def print_table(rows: Sequence[Mapping[str, Any]], label: str | None = None) -> None:
+    """The paper's columns."""
+    labels = [label] if label else []
+    cells = [[*(row[key] for key in labels), *(f"{row[key]:.2f}" for key in COLUMNS)] for row in rows]
+    print_cells([*map(str.capitalize, labels), *COLUMNS.values()], cells, bool(label))
+
+
+def print_cells(titles: Sequence[str], rows: Sequence[Sequence[str]], labelled: bool) -> None:
     from rich import box
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
 
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    if label:
-        table.add_column(label.capitalize())
-    for title in COLUMNS.values():
-        table.add_column(title, justify="right")
+    for place, title in enumerate(titles):
+        table.add_column(title, justify="left" if labelled and place == 0 else "right")
     for row in rows:
-        table.add_row(*([Text(row[label])] if label else []), *(f"{row[key]:.2f}" for key in COLUMNS))
+        table.add_row(*map(Text, row))
     Console(width=200).print(table)  # wide, so that a narrow terminal wraps lines rather than cutting digits
 
 

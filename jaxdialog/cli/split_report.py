@@ -33,6 +33,8 @@ def run(flags: argparse.Namespace, options: Sequence[Options], with_perplexity: 
     runtime.tune_process()
     source = loading.open_source(flags.model, flags.checkpoint)
     config = _with_chosen_data(source, flags)
+    if options and config.data.is_documents and (flags.decoder or not with_perplexity):
+        raise UserError("Documents have no replies to decode; measure them with `jaxdialog evaluate` and no --decoder.")
     corpus = Corpus(config.data)
     inputs = [*corpus.paths, *Path(flags.model).glob("*")]
     with output_file(flags.output, inputs) if flags.output else contextlib.nullcontext() as stream:
@@ -72,8 +74,8 @@ def measure(
     options: Sequence[Options],
     with_perplexity: bool = True,
 ) -> Report:
-    responder, examples = Responder(loaded), evaluation.examples(store, turns)
-    decoded = [evaluation.decode(responder, examples, each) for each in options]
+    responder, examples = Responder(loaded), evaluation.examples(store, turns, loaded.config.data.references)
+    decoded = [evaluation.decode(responder, examples, each) for each in options if not loaded.config.data.is_documents]
     summary = {"split": split, "turns": turns, "unit": loaded.config.data.unit, "examples": len(examples)}
     if with_perplexity:
         summary |= evaluation.likelihood(loaded, store)
@@ -106,7 +108,11 @@ def print_report(report: Report, as_json: bool) -> None:
         print(json.dumps(summary))
         return
     if "ppl" in summary:
-        print("{split}, all turns: perplexity {ppl:.2f}, {bits_per_byte:.3f} bits per byte".format_map(summary))
+        print(
+            "{split}, all {reply_tokens:,} target tokens: perplexity {ppl:.2f}, {bits_per_byte:.3f} bits per byte".format_map(
+                summary
+            )
+        )
     if summary["rows"]:
         print("{split}, {turns} turns: {examples:,} examples, unit {unit}".format_map(summary))
         print_table(summary["rows"], "decoder")

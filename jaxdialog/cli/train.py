@@ -9,12 +9,7 @@ from jaxdialog.decoding.options import Decoder, Options
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--config",
-        required=True,
-        metavar="FILE[:VARIANT]",
-        help="such as configs/dailydialog.py:small; --config.KEY=VALUE changes one of its keys",
-    )
+    shared_flags.add_config(parser)
     parser.add_argument("--workdir", type=Path, metavar="RUN", help="the run folder (default: runs/CONFIG-VARIANT)")
     shared_flags.add_json(parser)
 

@@ -90,7 +90,9 @@ class PackedRows:
 
     @property
     def cut_replies(self) -> int:
-        return int(np.count_nonzero(self.store.tokens[self.windows["end"] - 1] != self.store.tokenizer.marker))
+        """Windows that end inside a turn, and whose end no other window goes on from."""
+        ends = self.windows["end"][self.store.tokens[self.windows["end"] - 1] != self.store.tokenizer.marker]
+        return int(np.count_nonzero(~np.isin(ends, self.windows["replies_from"])))
 
     @property
     def cut_contexts(self) -> int:

@@ -22,4 +22,4 @@ class RunningTextLayout(ConcatenatedLayout):
         # A document's first token is predicted from a lone marker, which is what a persona of one token is.
         opens = (counting(counts) == 0).astype(np.int64)
         start = first_target - 1 + opens
-        yield np.rec.fromarrays([start, opens, start, start, start, end], dtype=WINDOW)
+        yield np.rec.fromarrays([start, opens, start, first_target, first_target, end], dtype=WINDOW)

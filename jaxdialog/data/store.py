@@ -15,6 +15,7 @@ from jaxdialog.types import Dialogue
 CONTEXT, REPLY, PERSONA = range(3)  # a turn's role; a persona is a dialogue's first turn
 _ARRAYS = ("tokens", "turn_starts", "roles", "dialogue_starts")
 _BUFFERED_CHARACTERS = 2_000_000
+_DECODED_AT_ONCE = 256  # dialogues
 
 
 def texts_and_roles(dialogue: Dialogue) -> tuple[tuple[str, ...], tuple[int, ...]]:
@@ -94,12 +95,26 @@ class TokenStore:
     def replies(self) -> int:
         return int(np.count_nonzero(self.roles == REPLY))
 
-    def text(self, turn: int) -> str:
-        return self.tokenizer.decode(self.tokens[self.turn_starts[turn] : self.turn_starts[turn + 1]].tolist())
+    @property
+    def longest_history(self) -> int:
+        """The most turns that come before a dialogue's last."""
+        return int(np.max(np.diff(self.dialogue_starts) - 1 - (self.roles[self.dialogue_starts[:-1]] == PERSONA)))
+
+    def texts(self, first_turn: int, end_turn: int) -> list[str]:
+        starts = self.turn_starts[first_turn : end_turn + 1]
+        tokens = self.tokens[starts[0] : starts[-1]].tolist()
+        return [self.tokenizer.decode(tokens[a:b]) for a, b in itertools.pairwise((starts - starts[0]).tolist())]
+
+    def sample_texts(self, count: int) -> list[str]:
+        """Evenly spaced turns."""
+        turns = np.unique(np.linspace(0, len(self.roles) - 1, count, dtype=np.int64))
+        return [self.texts(turn, turn + 1)[0] for turn in turns]
 
     def dialogues(self) -> Iterator[Dialogue]:
-        for first, end in itertools.pairwise(self.dialogue_starts):
-            start = first + int(self.roles[first] == PERSONA)
-            texts = tuple(map(self.text, range(first, end)))
-            is_reply = tuple((self.roles[start:end] == REPLY).tolist())
-            yield Dialogue(texts[start - first :], texts[: start - first], is_reply)
+        for block in range(0, len(self), _DECODED_AT_ONCE):
+            starts = self.dialogue_starts[block : block + _DECODED_AT_ONCE + 1]
+            texts, roles = tuple(self.texts(starts[0], starts[-1])), self.roles[starts[0] : starts[-1]]
+            is_persona, is_reply = (roles == PERSONA).tolist(), tuple((roles == REPLY).tolist())
+            for first, end in itertools.pairwise((starts - starts[0]).tolist()):
+                start = first + is_persona[first]
+                yield Dialogue(texts[start:end], texts[first:start], is_reply[start:end])

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, UInt32
+from jaxtyping import Array, Bool, Float, Int
 
-from jaxdialog.decoding.search import Controls, Hypotheses, Strategy
+from jaxdialog.decoding import constraints
+from jaxdialog.decoding.search import Hypotheses, Settings, Step, Strategy, Vocabulary
 from jaxdialog.types import Params, Prompt
 
 
@@ -18,20 +19,24 @@ class Program(NamedTuple):
     model: nn.Module
     strategy: Strategy
     reply_length: int
+    discourages_repeats: bool
 
 
 class Slots(NamedTuple):
     shared: Any  # [B, ...], read-only: the model's view of the context
     state: Any  # [B, N, ...]: the model's view of each reply so far
+    word_state: Int[Array, "B N"]  # the blocklist's
     live: Hypotheses
     finished: Hypotheses
     clock: Int[Array, "B"]
-    seeds: UInt32[Array, "B 2"]  # the user's seed and the example's number
+    settings: Settings
     is_busy: Bool[Array, "B"]
 
 
-def _start(program: Program, params: Params, prompt: Prompt, seeds: Array, marker: Array) -> Slots:
-    model, strategy, reply_length = program
+@functools.partial(jax.jit, static_argnames="program")
+def start(program: Program, params: Params, prompt: Prompt, settings: Settings, marker: Array) -> Slots:
+    """Prefills prompts into slots of their own size."""
+    model, strategy, reply_length, _ = program
     count = len(prompt.lengths)
     shared, state = model.apply({"params": params}, prompt, strategy.width, reply_length, method="prefill")
 
@@ -39,54 +44,54 @@ def _start(program: Program, params: Params, prompt: Prompt, seeds: Array, marke
         return Hypotheses(jnp.full((count, len(log_prob), reply_length), marker), jnp.tile(log_prob, (count, 1)))
 
     live, finished = empty(strategy.start()), empty(jnp.full(strategy.results, -jnp.inf, jnp.float32))
-    return Slots(shared, state, live, finished, jnp.zeros(count, jnp.int32), seeds, jnp.ones(count, bool))
+    word_state, clock = jnp.zeros((count, strategy.width), jnp.int16), jnp.zeros(count, jnp.int32)
+    return Slots(shared, state, word_state, live, finished, clock, settings, jnp.ones(count, bool))
 
 
 @functools.partial(jax.jit, static_argnames=("program", "count", "context_length"))
-def empty_slots(program: Program, params: Params, count: int, context_length: int) -> Slots:
+def empty_slots(program: Program, params: Params, settings: Settings, count: int, context_length: int) -> Slots:
+    """`settings` are any one prompt's, for their types."""
     prompt = Prompt(jnp.zeros((count, context_length), jnp.int32), jnp.zeros(count, jnp.int32))
-    start = functools.partial(_start, program)
-    shapes = jax.eval_shape(start, params, prompt, jnp.zeros((count, 2), jnp.uint32), jnp.int32(0))
+    settings = jax.tree.map(lambda value: jnp.full(count, value), settings)
+    shapes = start.eval_shape(program, params, prompt, settings, jnp.int32(0))
     return jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype), shapes)
 
 
+@functools.partial(jax.jit, donate_argnames="slots")
+def write(slots: Slots, places: Int[Array, "G"], new: Slots) -> Slots:
+    """`new` may have a shorter context. A place past the last is dropped."""
+    return jax.tree.map(lambda a, b: a.at[(places, *map(slice, b.shape[1:]))].set(b, mode="drop"), slots, new)
+
+
 @functools.partial(jax.jit, static_argnames="program", donate_argnames="slots")
-def admit(
-    program: Program, params: Params, slots: Slots, places: Int[Array, "G"], prompt: Prompt, seeds: Array, marker: Array
+def run(
+    program: Program, params: Params, slots: Slots, vocabulary: Vocabulary, until_free: Array, most_steps: Array
 ) -> Slots:
-    """Prefills prompts into these slots; a place past the last is dropped. Prompts may be shorter than the slots."""
+    """Decodes until so many slots are free, or for so many steps."""
+    settings, rows = slots.settings, jnp.arange(len(slots.clock))
+    keys = jax.vmap(lambda seed, example: jax.random.fold_in(jax.random.key(seed), example))(
+        settings.seed, settings.example
+    )
 
-    def write(old: Array, new: Array) -> Array:
-        return old.at[(places, *(slice(size) for size in new.shape[1:]))].set(new, mode="drop")
+    def goes_on(carry: tuple[Array, Slots]) -> Array:
+        return (carry[0] < most_steps) & (jnp.sum(~carry[1].is_busy) < until_free)
 
-    return jax.tree.map(write, slots, _start(program, params, prompt, seeds, marker))
-
-
-@functools.partial(jax.jit, static_argnames="program", donate_argnames="slots")
-def run(program: Program, params: Params, slots: Slots, controls: Controls, until_free: Int[Array, ""]) -> Slots:
-    """Decodes until this many slots are free."""
-    model, strategy, _ = program
-    keys = jax.vmap(lambda seeds: jax.random.fold_in(jax.random.key(seeds[0]), seeds[1]))(slots.seeds)
-    rows = jnp.arange(len(slots.clock))
-
-    def step(now: Slots) -> Slots:
+    def advance(carry: tuple[Array, Slots]) -> tuple[Array, Slots]:
+        steps, now = carry
+        step, live = Step(now.clock, keys, settings, vocabulary), now.live.keep(now.is_busy[:, None])
         # At step 0 this reads a filler: the marker that closes the context.
-        previous = now.live.tokens[rows, :, jnp.maximum(now.clock - 1, 0)]
-        logits, state = model.apply({"params": params}, slots.shared, now.state, previous, now.clock, method="step")
-        log_probs = _allowed(jax.nn.log_softmax(logits), now.live, controls)
-        live = now.live.keep(now.is_busy[:, None])
-        live, finished, parents = strategy.advance(live, now.finished, log_probs, now.clock, keys, controls)
+        last = live.tokens[rows, :, jnp.maximum(now.clock - 1, 0)]
+        logits, state = program.model.apply({"params": params}, slots.shared, now.state, last, now.clock, method="step")
+        words = vocabulary.word_transitions
+        word_state = now.word_state if words is None else words[now.word_state, last]
+        log_probs = constraints.forbid(jax.nn.log_softmax(logits), live.tokens, word_state, step)
+        if program.discourages_repeats:
+            log_probs = constraints.discourage_repeats(log_probs, live.tokens, step)
+        live, finished, parents = program.strategy.advance(live, now.finished, log_probs, step)
         if parents is not None:
-            state = jax.tree.map(lambda leaf: leaf[rows[:, None], parents], state)
+            state, word_state = jax.tree.map(lambda leaf: leaf[rows[:, None], parents], (state, word_state))
         is_busy = (live.log_prob > -jnp.inf).any(axis=1)
-        return Slots(None, state, live, finished, now.clock + is_busy, now.seeds, is_busy)
+        return steps + 1, Slots(None, state, word_state, live, finished, now.clock + is_busy, settings, is_busy)
 
-    end = jax.lax.while_loop(lambda now: jnp.sum(~now.is_busy) < until_free, step, slots._replace(shared=None))
+    _, end = jax.lax.while_loop(goes_on, advance, (jnp.int32(0), slots._replace(shared=None)))
     return end._replace(shared=slots.shared)
-
-
-def _allowed(log_probs: Float[Array, "B N V"], live: Hypotheses, controls: Controls) -> Float[Array, "B N V"]:
-    """Forbids tokens without renormalising, so scores stay the model's own."""
-    is_empty = controls.is_blank[live.tokens].all(axis=-1, keepdims=True)
-    is_marker = jnp.arange(log_probs.shape[-1]) == controls.marker
-    return jnp.where(controls.is_banned | (is_empty & is_marker), -jnp.inf, log_probs)

@@ -3,8 +3,10 @@
 import math
 import re
 from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
 
-from jaxdialog.config import SEED
+from jaxdialog.config import SEED, Rule
 from jaxdialog.decoding.ranking import RANKERS
 from jaxdialog.errors import UserError, suggestion
 
@@ -44,6 +46,23 @@ class Decoder:
         return self.top_k is not None or self.top_p is not None
 
 
+def _between(low: float, high: float, what: str) -> Rule:
+    return Rule(lambda value: low <= value <= high, f"{what} from {low:,} to {high:,}")
+
+
+_RULES: dict[str, tuple[Any, Rule]] = {
+    "best_of": (Integral, _between(1, MAX_HYPOTHESES, "a whole number")),
+    "max_tokens": (Integral, _between(1, 100_000, "a whole number")),
+    "min_tokens": (Integral, _between(0, 100_000, "a whole number")),
+    "no_repeat_ngram": (Integral, _between(0, 100, "a whole number")),
+    "seed": (Integral, SEED),
+    "temperature": (Real, _between(0, 100, "a number")),
+    "length_penalty": (Real, _between(-5, 5, "a number")),
+    "repetition_penalty": (Real, _between(1, 1000, "a number")),
+    "blocked_words": (tuple, Rule(lambda _: True, "a tuple of words")),
+}
+
+
 @dataclass(frozen=True)
 class Options:
     """An option that means nothing to its decoder is refused, never ignored."""
@@ -54,26 +73,42 @@ class Options:
     max_tokens: int | None = None  # None: the run's data.max_reply
     temperature: float = 1.0
     seed: int = 0
+    min_tokens: int = 0
+    length_penalty: float = 0.0  # scores are divided by the length to this power
+    repetition_penalty: float = 1.0  # divides the probability of a token that the reply already has
+    no_repeat_ngram: int = 0
+    blocked_words: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
+        for option, (kind, rule) in _RULES.items():
+            value = getattr(self, option)
+            if (option, value) != ("max_tokens", None) and not (isinstance(value, kind) and rule.holds(value)):
+                raise UserError(f"{option} must be {rule.wording}, not {value!r}.")
+        if not all(isinstance(word, str) and word.strip() == word != "" for word in self.blocked_words):
+            raise UserError("blocked_words must be words or phrases, none empty and none with spaces around it.")
         name = self.decoder.name
         most = MAX_HYPOTHESES if self.decoder.samples else self.decoder.beam or 1
-        if not 1 <= self.best_of <= most:
+        if self.best_of > most:
             raise UserError(
-                f"best_of is {self.best_of}, but {name} gives from 1 to {most} candidates; "
+                f"best_of is {self.best_of}, but {name} gives at most {most}; "
                 "lower it, widen the beam, or sample with topk:K."
             )
-        if not 0 <= self.temperature < math.inf:
-            raise UserError(f"temperature must be at least 0, not {self.temperature}.")
         if self.temperature != 1 and not self.decoder.samples:
             raise UserError(f"temperature has no meaning for {name}; leave it out, or sample with topk:K or topp:P.")
-        if self.max_tokens is not None and self.max_tokens < 1:
-            raise UserError(f"max_tokens must be at least 1, not {self.max_tokens}.")
         if self.rank is not None and self.rank not in RANKERS:
             raise UserError(f"There is no ranker {self.rank}; {suggestion(self.rank, RANKERS)}")
-        if not SEED.holds(self.seed):
-            raise UserError(f"seed must be {SEED.wording}, not {self.seed}.")
+        if self.length_penalty and (self.rank == "likelihood" or not (self.decoder.beam or self.best_of > 1)):
+            raise UserError("length_penalty needs a beam, or best_of above 1, and has no part in rank=likelihood.")
 
     @property
     def ranker(self) -> str:
-        return self.rank or ("likelihood" if self.best_of > 1 else "logprob")
+        return self.rank or ("likelihood" if self.best_of > 1 and not self.length_penalty else "logprob")
+
+    @property
+    def repetition_cost(self) -> float:
+        return math.log(self.repetition_penalty)
+
+    @property
+    def streams(self) -> bool:
+        """With several hypotheses, no token is certain until the end."""
+        return not self.decoder.beam and self.best_of == 1

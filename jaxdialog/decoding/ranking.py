@@ -9,13 +9,17 @@ class Candidate(NamedTuple):
     ended: bool  # False if the length limit cut it
     log_prob: float  # natural, summed over the tokens and the end marker, before temperature or truncation
 
+    @property
+    def length(self) -> int:
+        return len(self.tokens) + self.ended
+
 
 def likelihood(candidate: Candidate) -> float:
     """Eq. 5: 2 to the mean log-probability."""
-    return 2 ** (candidate.log_prob / (len(candidate.tokens) + candidate.ended))
+    return 2 ** (candidate.log_prob / candidate.length)
 
 
-RANKERS: dict[str, Callable[[Candidate], float]] = {
-    "likelihood": likelihood,
-    "logprob": lambda candidate: candidate.log_prob,
+RANKERS: dict[str, Callable[[Candidate, float], float]] = {  # of a candidate and the length penalty
+    "likelihood": lambda candidate, _: likelihood(candidate),
+    "logprob": lambda candidate, length_penalty: candidate.log_prob / candidate.length**length_penalty,
 }

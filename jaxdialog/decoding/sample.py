@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Key
 
-from jaxdialog.decoding.search import Controls, Hypotheses
+from jaxdialog.decoding.search import Hypotheses, Step
 
 BLOCK = 256
 
@@ -14,7 +14,7 @@ BLOCK = 256
 @dataclass(frozen=True)
 class Sample:
     width: int = 1
-    top_k: int | None = None  # 1 is greedy
+    shortlist: int | None = None  # at least any prompt's k; 1 is greedy, and None the whole vocabulary
 
     @property
     def results(self) -> int:
@@ -28,35 +28,39 @@ class Sample:
         live: Hypotheses,
         finished: Hypotheses,
         log_probs: Float[Array, "B N V"],
-        clock: Int[Array, "B"],
-        keys: Key[Array, "B"],
-        controls: Controls,
+        step: Step,
     ) -> tuple[Hypotheses, Hypotheses, None]:
-        def hypothesis_keys(key: Array, step: Array) -> Array:
-            return jax.vmap(lambda n: jax.random.fold_in(jax.random.fold_in(key, n), step))(jnp.arange(self.width))
+        def hypothesis_keys(key: Array, clock: Array) -> Array:
+            return jax.vmap(lambda n: jax.random.fold_in(jax.random.fold_in(key, n), clock))(jnp.arange(self.width))
 
-        flat = log_probs.reshape(-1, log_probs.shape[-1])
-        tokens = self.choose(flat, jax.vmap(hypothesis_keys)(keys, clock).ravel(), controls.temperature, controls.top_p)
-        tokens = tokens.reshape(live.log_prob.shape)
+        settings, keys = step.settings, jax.vmap(hypothesis_keys)(step.keys, step.clock).ravel()
+        truncation = (jnp.repeat(each, self.width) for each in (settings.temperature, settings.top_k, settings.top_p))
+        tokens = self.choose(log_probs.reshape(len(keys), -1), keys, *truncation).reshape(live.log_prob.shape)
         totals = live.log_prob + jnp.take_along_axis(log_probs, tokens[..., None], axis=-1)[..., 0]
-        live = live.extend(tokens, totals, clock)
-        ends = controls.ends(tokens, clock) & (totals > -jnp.inf)
+        live = live.extend(tokens, totals, step.clock)
+        ends = step.ends(tokens) & (totals > -jnp.inf)
         finished = Hypotheses(
             jnp.where(ends[..., None], live.tokens, finished.tokens), jnp.where(ends, totals, finished.log_prob)
         )
         return live.keep(~ends), finished, None
 
     def choose(
-        self, log_probs: Float[Array, "M V"], keys: Key[Array, "M"], temperature: Array, top_p: Array
+        self,
+        log_probs: Float[Array, "M V"],
+        keys: Key[Array, "M"],
+        temperature: Float[Array, "M"],
+        top_k: Int[Array, "M"],
+        top_p: Float[Array, "M"],
     ) -> Int[Array, "M"]:
         """Temperature, then top-k, then top-p. Among equal probabilities the lower id comes first."""
         ids = None
-        if self.top_k is not None and self.top_k < log_probs.shape[-1]:
-            log_probs, ids = jax.lax.top_k(log_probs, self.top_k)
-            if self.top_k == 1:
+        if self.shortlist:
+            log_probs, ids = jax.lax.top_k(log_probs, self.shortlist)
+            if self.shortlist == 1:
                 return ids[:, 0]
-        weights = jnp.exp((log_probs - log_probs.max(axis=-1, keepdims=True)) / temperature)
-        chosen = jax.vmap(_draw_from_nucleus, in_axes=(0, 0, None))(weights, keys, top_p)
+            log_probs = jnp.where(jnp.arange(self.shortlist) < top_k[:, None], log_probs, -jnp.inf)
+        weights = jnp.exp((log_probs - log_probs.max(axis=-1, keepdims=True)) / temperature[:, None])
+        chosen = jax.vmap(_draw_from_nucleus)(weights, keys, top_p)
         return chosen if ids is None else jnp.take_along_axis(ids, chosen[:, None], axis=-1)[:, 0]
 
 

@@ -1,113 +1,116 @@
-"""The host's side of decoding: groups prompts by length, fills slots, and collects the replies."""
+"""Sorts jobs into pools that can share a compiled loop. Batch decoding, chat and the server all come through here."""
 
-import itertools
-from collections import deque
+import functools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 import flax.linen as nn
 import jax
 import numpy as np
 from jaxtyping import Bool
 
-from jaxdialog.decoding import loop
+from jaxdialog.decoding import blocklist
 from jaxdialog.decoding.beam import Beam
+from jaxdialog.decoding.loop import Program
 from jaxdialog.decoding.options import Options
+from jaxdialog.decoding.pool import Job, Pool, Update, bucket, power_of_two
 from jaxdialog.decoding.ranking import Candidate
 from jaxdialog.decoding.sample import Sample
-from jaxdialog.decoding.search import Controls, Hypotheses, Strategy
-from jaxdialog.runtime import on_cpu
-from jaxdialog.types import Params, Prompt
+from jaxdialog.decoding.search import Strategy, Vocabulary
+from jaxdialog.errors import UserError
+from jaxdialog.types import Params
+
+MOST_ACTIVE_POOLS = 3  # each may take a whole memory budget; later ones wait
 
 
-@dataclass(frozen=True)
-class Budget:
-    hypotheses: int  # decoded at once
-    cache_bytes: int
-    prefill_tokens: int  # read at once
-
-
-CPU_BUDGET = Budget(hypotheses=48, cache_bytes=2**30, prefill_tokens=384)
-ACCELERATOR_BUDGET = Budget(hypotheses=1024, cache_bytes=2**32, prefill_tokens=16384)
-
-
-def bucket(length: int) -> int:
-    """The next of 32, 48, 64, 96, 128, 192, …: few enough to compile, and little padding."""
-    power = max(32, 1 << (length - 1).bit_length())
-    return power * 3 // 4 if 32 < length <= power * 3 // 4 else power
-
-
-def _strategy(options: Options) -> Strategy:
-    decoder = options.decoder
-    if decoder.beam:
-        return Beam(decoder.beam, options.best_of)
-    return Sample(options.best_of, decoder.top_k if decoder.samples and options.temperature > 1e-30 else 1)
-
-
-@dataclass(frozen=True)
 class Scheduler:
-    model: nn.Module
-    params: Params
-    marker: int
-    is_banned: Bool[np.ndarray, "V"]
-    is_blank: Bool[np.ndarray, "V"]
-    max_reply: int  # the default limit. Lower limits share its compiled loop.
+    def __init__(
+        self,
+        model: nn.Module,
+        params: Params,
+        pieces: Sequence[bytes],
+        is_blank: Bool[np.ndarray, "V"],
+        marker: int,
+        max_context: int,
+        max_reply: int,
+    ) -> None:
+        """`pieces` are each id's bytes; an id without any is never emitted. Limits below `max_reply` share its loop."""
+        self._model, self._params, self._pieces = model, params, pieces
+        self._max_context, self._max_reply = max_context, max_reply
+        is_banned = np.array([not piece and token != marker for token, piece in enumerate(pieces)])
+        self._plain = Vocabulary(*jax.device_put((np.int32(marker), is_banned, is_blank, None)))
+        self._vocabulary = functools.lru_cache(MOST_ACTIVE_POOLS)(self._with_blocked_words)
+
+    def job(self, prompt: Sequence[int], options: Options, example: int = 0) -> Job:
+        max_tokens = options.max_tokens or self._max_reply
+        if options.min_tokens > max_tokens:
+            raise UserError(
+                f"min_tokens is {options.min_tokens}, but a reply has at most {max_tokens}; raise max_tokens."
+            )
+        return Job(prompt, options, max_tokens, example)
 
     def decode(
         self, prompts: Sequence[Sequence[int]], options: Options, first_example: int = 0
     ) -> Iterator[tuple[int, list[Candidate]]]:
-        """Yields each prompt's index and candidates as they finish. Prompts end with the marker.
+        """Yields each prompt's index and candidates as they finish."""
+        jobs = [self.job(prompt, options, first_example + index) for index, prompt in enumerate(prompts)]
+        queue = Queue(self, growth=2)
+        for job in sorted(jobs, key=lambda job: -job.width):
+            queue.submit(job)
+        while queue:
+            for job, _, candidates in queue.advance(None):
+                yield job.example - first_example, candidates or []
 
-        Random draws depend on the seed and on `first_example` + index, never on which prompts share a batch.
-        """
-        if not prompts:
-            return
-        budget = CPU_BUDGET if on_cpu() else ACCELERATOR_BUDGET
-        max_tokens = options.max_tokens or self.max_reply
-        reply_length = self.max_reply if max_tokens <= self.max_reply else bucket(max_tokens)
-        program = loop.Program(self.model, _strategy(options), reply_length)
-        controls = self._controls(options, max_tokens)
-        widths = [bucket(len(prompt) - 1) for prompt in prompts]
-        count = self._slot_count(program, len(prompts), max(widths), budget)
-        slots = loop.empty_slots(program, self.params, count, max(widths))
-        waiting = deque(sorted(range(len(prompts)), key=lambda index: -widths[index]))
-        busy: dict[int, int] = {}  # slot -> prompt
+    def pool_key(self, job: Job) -> tuple[Program, tuple[str, ...]]:
+        options = job.options
+        reply_length = self._max_reply if job.max_tokens <= self._max_reply else bucket(job.max_tokens)
+        discourages_repeats = bool(options.repetition_cost or options.no_repeat_ngram)
+        return Program(self._model, self._strategy(options), reply_length, discourages_repeats), options.blocked_words
 
-        def group_size() -> int:
-            return max(1, min(budget.prefill_tokens // widths[waiting[0]], count // 8))
+    def new_pool(self, program: Program, blocked_words: tuple[str, ...], growth: int) -> Pool:
+        return Pool(program, self._params, self._vocabulary(blocked_words), self._max_context, growth)
 
-        while waiting or busy:
-            while waiting and count - len(busy) >= group_size():
-                size, width = group_size(), widths[waiting[0]]
-                places, seeds = np.full(size, count, np.int32), np.zeros((size, 2), np.uint32)
-                tokens, lengths = np.zeros((size, width), np.int32), np.zeros(size, np.int32)
-                for row, place in enumerate(itertools.islice((p for p in range(count) if p not in busy), size)):
-                    if waiting and widths[waiting[0]] == width:
-                        index = busy[place] = waiting.popleft()
-                        places[row], seeds[row] = place, (options.seed, first_example + index)
-                        lengths[row] = len(prompts[index]) - 1
-                        tokens[row, : lengths[row]] = prompts[index][:-1]
-                prompt = Prompt(*jax.device_put((tokens, lengths)))
-                slots = loop.admit(program, self.params, slots, places, prompt, seeds, controls.marker)
-            slots = loop.run(program, self.params, slots, controls, np.int32(group_size() if waiting else count))
-            is_busy, finished = jax.device_get((slots.is_busy, slots.finished))
-            for place in [place for place in busy if not is_busy[place]]:
-                yield busy.pop(place), self._candidates(finished, place, max_tokens)
+    def _strategy(self, options: Options) -> Strategy:
+        decoder = options.decoder
+        if decoder.beam:
+            return Beam(decoder.beam, options.best_of)
+        if not decoder.samples or options.temperature < 1e-30:
+            return Sample(options.best_of, 1)
+        top_k = decoder.top_k if decoder.top_k and decoder.top_k < len(self._pieces) else None
+        return Sample(options.best_of, top_k and min(max(64, power_of_two(top_k)), len(self._pieces)))
 
-    def _controls(self, options: Options, max_tokens: int) -> Controls:
-        numbers = np.int32(max_tokens), np.float32(options.temperature), np.float32(options.decoder.top_p or 1)
-        return Controls(*jax.device_put((np.int32(self.marker), self.is_banned, self.is_blank, *numbers)))
+    def _with_blocked_words(self, words: tuple[str, ...]) -> Vocabulary:
+        table = jax.device_put(blocklist.transitions(words, self._pieces)) if words else None
+        return self._plain._replace(word_transitions=table)
 
-    def _slot_count(self, program: loop.Program, prompts: int, context_length: int, budget: Budget) -> int:
-        one = loop.empty_slots.eval_shape(program, self.params, 1, context_length)
-        slot_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(one))
-        needed = 1 << (prompts - 1).bit_length()  # rounded up, so that similar jobs share a compiled loop
-        return max(1, min(needed, budget.hypotheses // program.strategy.width, budget.cache_bytes // slot_bytes))
 
-    def _candidates(self, finished: Hypotheses, place: int, max_tokens: int) -> list[Candidate]:
-        candidates = []
-        for row, log_prob in zip(finished.tokens[place], finished.log_prob[place].tolist(), strict=True):
-            if log_prob > -np.inf:
-                tokens = row[row != self.marker].tolist()
-                candidates.append(Candidate(tokens, len(tokens) < max_tokens, log_prob))
-        return candidates
+class Queue:
+    """Jobs in flight, which may come and go between steps. For one thread."""
+
+    def __init__(self, scheduler: Scheduler, growth: int = 4) -> None:
+        """A pool's size is a power of `growth`: a larger one means fewer compilations, and more idle slots."""
+        self._scheduler, self._growth = scheduler, growth
+        self._pools: dict[tuple[Program, tuple[str, ...]], Pool] = {}
+
+    def __len__(self) -> int:
+        return sum(map(len, self._pools.values()))
+
+    def submit(self, job: Job) -> None:
+        key = self._scheduler.pool_key(job)
+        if key not in self._pools:
+            self._pools[key] = self._scheduler.new_pool(*key, self._growth)
+        self._pools[key].submit(job)
+
+    def cancel(self, job: Job) -> None:
+        """Frees its slot. A job that has finished is ignored."""
+        for pool in self._pools.values():
+            pool.cancel(job)
+        self._drop_empty_pools()
+
+    def advance(self, most_steps: int | None = 1) -> list[Update]:
+        active = list(self._pools.values())[:MOST_ACTIVE_POOLS]
+        updates = [update for pool in active for update in pool.advance(most_steps)]
+        self._drop_empty_pools()
+        return updates
+
+    def _drop_empty_pools(self) -> None:
+        self._pools = {key: pool for key, pool in self._pools.items() if pool}

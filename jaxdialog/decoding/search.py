@@ -3,7 +3,7 @@
 from typing import NamedTuple, Protocol
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, Key
+from jaxtyping import Array, Bool, Float, Int, Key, UInt32
 
 
 class Hypotheses(NamedTuple):
@@ -22,18 +22,36 @@ class Hypotheses(NamedTuple):
         return Hypotheses(self.tokens, jnp.where(where, self.log_prob, -jnp.inf))
 
 
-class Controls(NamedTuple):
-    """Run-time values: changing them compiles nothing."""
+class Settings(NamedTuple):
+    """Each prompt's own, and read at run time: prompts that differ in these share a batch and compile nothing."""
 
+    seed: UInt32[Array, "B"]
+    example: UInt32[Array, "B"]
+    max_tokens: Int[Array, "B"]
+    min_tokens: Int[Array, "B"]
+    no_repeat_ngram: Int[Array, "B"]
+    top_k: Int[Array, "B"]
+    temperature: Float[Array, "B"]
+    top_p: Float[Array, "B"]
+    length_penalty: Float[Array, "B"]
+    repetition_cost: Float[Array, "B"]
+
+
+class Vocabulary(NamedTuple):
     marker: Int[Array, ""]
     is_banned: Bool[Array, "V"]  # ids that stand for no text
     is_blank: Bool[Array, "V"]  # a reply cannot end while it holds only these
-    max_tokens: Int[Array, ""]
-    temperature: Float[Array, ""]
-    top_p: Float[Array, ""]
+    word_transitions: Int[Array, "S V"] | None  # see blocklist.py
 
-    def ends(self, tokens: Int[Array, "B N"], clock: Int[Array, "B"]) -> Bool[Array, "B N"]:
-        return (tokens == self.marker) | (clock[:, None] + 1 >= self.max_tokens)
+
+class Step(NamedTuple):
+    clock: Int[Array, "B"]
+    keys: Key[Array, "B"]
+    settings: Settings
+    vocabulary: Vocabulary
+
+    def ends(self, tokens: Int[Array, "B N"]) -> Bool[Array, "B N"]:
+        return (tokens == self.vocabulary.marker) | (self.clock + 1 >= self.settings.max_tokens)[:, None]
 
 
 class Strategy(Protocol):
@@ -55,8 +73,6 @@ class Strategy(Protocol):
         live: Hypotheses,
         finished: Hypotheses,
         log_probs: Float[Array, "B N V"],
-        clock: Int[Array, "B"],
-        keys: Key[Array, "B"],
-        controls: Controls,
+        step: Step,
     ) -> tuple[Hypotheses, Hypotheses, Int[Array, "B N"] | None]:
         """The live and finished hypotheses one token later, and each live one's parent if they were reordered."""

@@ -1,0 +1,59 @@
+"""Show what training will see: counts, lengths, what is cut or dropped, overlap between splits, and an example."""
+
+import argparse
+import itertools
+import json
+from typing import Any
+
+from jaxdialog.cli import flags as shared_flags
+from jaxdialog.cli.config_files import load_config
+from jaxdialog.cli.output import one_line, print_cells
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    shared_flags.add_config(parser)
+    shared_flags.add_json(parser)
+
+
+def run(flags: argparse.Namespace) -> None:
+    config = load_config(flags.config, flags.overrides).config
+
+    from jaxdialog import inspection, preparation
+
+    found = inspection.inspect(preparation.prepare(config))
+    if flags.json:
+        print(json.dumps(found, ensure_ascii=False))
+    else:
+        _print(found, config.data.is_documents)
+
+
+def _print(found: dict[str, Any], is_documents: bool) -> None:
+    def row(label: str, form: str, values: dict[str, Any] = found["splits"]) -> list[str]:
+        return [label, *(form.format_map(values[split]) if split in values else "" for split in found["splits"])]
+
+    item = "document" if is_documents else "dialogue"
+    spread = "{{{0}[median]:,}} / {{{0}[p99]:,}} / {{{0}[max]:,}}".format
+    rows = [
+        row(f"{item}s", "{dialogues:,}"),
+        row("tokens", "{tokens:,}"),
+        row("  spelt in bytes", "{byte_fallback:.2%}"),
+        row(f"tokens a {item}: median / 99% / most", spread("dialogue_tokens")),
+        row(f"{item}s also in train", "{dialogues:.1%}", found["overlap"]),
+    ]
+    if not is_documents:
+        rows += [
+            row("replies", "{replies:,}"),
+            row("tokens a reply: median / 99% / most", spread("reply_tokens")),
+            row("(turn, reply) pairs also in train", "{pairs:.1%}", found["overlap"]),
+            row(f"replies cut to {found['max_reply']} tokens", "{cut_replies:,}"),
+            row(f"contexts cut to {found['max_context']} tokens", "{cut_contexts:,}"),
+        ]
+    print_cells(["", *found["splits"]], rows, labelled=True)
+    print("\nLeft out:", ", ".join(f"{count:,} {what}" for what, count in found["dropped"].items()) or "nothing")
+    plan = (
+        "Training: {steps:,} steps over {rows:,} rows of {row_length} tokens, {padding:.1%} padding, {vocab_size:,} ids"
+    )
+    print(plan.format_map(found))
+    print("\nAn example. Each line gives a weight in the loss, and the tokens that have it:")
+    for weight, tokens in itertools.groupby(found["example"], lambda token: token["weight"]):
+        print(f"{weight:5g}  {one_line('|'.join(token['token'] for token in tokens))}")
