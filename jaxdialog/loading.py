@@ -1,15 +1,16 @@
 """Opens MODEL: a run folder, a Hugging Face GPT-2 folder, or a Hugging Face name."""
 
 import functools
+import hashlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
 
-from jaxdialog.config import Config
-from jaxdialog.data.tokenizer import BytePairs, Tokenizer, tokenizer_class
+from jaxdialog.config import FIELDS, Config
+from jaxdialog.data.tokenizer import BytePairs, SentencePiece, Tokenizer, tokenizer_class
 from jaxdialog.errors import UserError
 from jaxdialog.families import build_model, param_shapes
 from jaxdialog.models import gpt2
@@ -19,6 +20,10 @@ from jaxdialog.storage.run_folder import RunFolder
 from jaxdialog.types import Params
 
 IMPORTED_MAX_REPLY = 64
+# An export's config.json has this entry, with the keys that shape replies but that GPT-2's own entries lack.
+OWN_ENTRY = "jaxdialog"
+EXPORTED_KEYS: tuple[str, ...] = ("data.tokenizer", "data.max_context", "data.max_reply", "model.dtype")
+EXPORTED_KEYS += tuple(key for key in FIELDS if key.startswith("chat."))
 
 
 class Source(NamedTuple):
@@ -66,11 +71,14 @@ def _open_hugging_face(name: str, checkpoint: str) -> Source:
     folder = hugging_face.locate(name)
     if checkpoint not in ("best", "latest"):
         raise UserError(f"{name} is not a run folder, so it has no checkpoint {checkpoint}; leave --checkpoint out.")
-    settings = gpt2.settings(read_json(folder / "config.json"), name)
+    hf_config = read_json(folder / "config.json")
+    settings, own = gpt2.settings(hf_config, name), hf_config.get(OWN_ENTRY, {})
+    if not isinstance(own, dict):
+        raise UserError(f'The "{OWN_ENTRY}" entry in {folder / "config.json"} is damaged; export the run again.')
     max_reply = min(IMPORTED_MAX_REPLY, settings["model.positions"] // 2)
     limits = {"data.max_reply": max_reply, "data.max_context": settings["model.positions"] - max_reply}
-    config = Config().replace(settings | limits)
-    tokenizer = BytePairs.from_hugging_face(folder)
+    config = Config().replace(settings | limits | {key: own[key] for key in EXPORTED_KEYS if key in own})
+    tokenizer = BytePairs.from_hugging_face(folder) if config.data.tokenizer == "gpt2" else _own_tokenizer(folder, own)
     if len(tokenizer) > config.data.vocab_size:
         raise UserError(
             f"{name} has {len(tokenizer)} tokens but only {config.data.vocab_size} embeddings; "
@@ -82,6 +90,13 @@ def _open_hugging_face(name: str, checkpoint: str) -> Source:
         return gpt2.import_params(hugging_face.read_tensors(folder), shapes, settings["model.layers"], name)
 
     return Source(config, tokenizer, read_params, None)
+
+
+def _own_tokenizer(folder: Path, own: dict[str, Any]) -> Tokenizer:
+    file = folder / SentencePiece.file_name
+    if not file.is_file() or hashlib.sha256(file.read_bytes()).hexdigest() != own.get("tokenizer_sha256"):
+        raise UserError(f"{file} is missing or is not this model's; copy it from the export or the run it came from.")
+    return SentencePiece(file.read_bytes())
 
 
 def load_weights(source: Source, dtype: str | None = None) -> LoadedModel:

@@ -16,12 +16,11 @@ import jax
 import numpy as np
 import torch
 import transformers
-from flax.traverse_util import flatten_dict
 
-from jaxdialog import evaluation, experiment, loading, runtime
+from jaxdialog import evaluation, experiment, export, loading, runtime
 from jaxdialog.data.corpus import Corpus
 from jaxdialog.decoding.options import Decoder, Options
-from jaxdialog.models.gpt2 import tensor_names
+from jaxdialog.models.gpt2 import export_params
 from jaxdialog.responder import Responder
 from jaxdialog.sharding import make_mesh
 from jaxdialog.types import PackedBatch
@@ -45,21 +44,11 @@ def timed(work: Callable[[], Any], repeats: int) -> tuple[float, Any]:
 
 
 def peer_model(source: loading.Source) -> transformers.GPT2LMHeadModel:
-    shape, marker = source.config.model, source.tokenizer.marker
-    config = transformers.GPT2Config(
-        vocab_size=source.config.data.vocab_size,
-        n_positions=shape.positions,
-        n_embd=shape.width,
-        n_layer=shape.layers,
-        n_head=shape.heads,
-        n_inner=shape.ffn_width,
-        **dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0),
-        **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), marker),
-        activation_function="gelu_pytorch_tanh",  # the fused form of GPT-2's GELU
-    )
-    model, params = transformers.GPT2LMHeadModel(config), flatten_dict(source.read_params(), sep="/")
-    tensors = {theirs: torch.tensor(np.asarray(params[ours])) for ours, theirs in tensor_names(shape.layers).items()}
-    model.transformer.load_state_dict(tensors)
+    # No dropout, as on our side, and the fused form of GPT-2's GELU.
+    changes = {"embd_pdrop": 0.0, "resid_pdrop": 0.0, "attn_pdrop": 0.0, "activation_function": "gelu_pytorch_tanh"}
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config.from_dict(export.model_config(source) | changes))
+    tensors = export_params(source.read_params(), source.config.model.layers)
+    model.transformer.load_state_dict({k.removeprefix("transformer."): torch.tensor(v) for k, v in tensors.items()})
     return model.to("cuda" if torch.cuda.is_available() else "cpu")
 
 

@@ -7,13 +7,13 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from jaxdialog.cli import decode, evaluate, score, train
+from jaxdialog.cli import decode, evaluate, export, score, train
 from jaxdialog.cli.config_files import split_overrides
 from jaxdialog.console import show_messages
 from jaxdialog.errors import Interrupted, UserError
 from jaxdialog.version import __version__
 
-COMMANDS = {"train": train, "decode": decode, "evaluate": evaluate, "score": score}
+COMMANDS = {"train": train, "decode": decode, "evaluate": evaluate, "score": score, "export": export}
 
 
 class _Parser(argparse.ArgumentParser):

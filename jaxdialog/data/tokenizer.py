@@ -28,6 +28,10 @@ class Tokenizer(abc.ABC):
     @abc.abstractmethod
     def encode(self, texts: Sequence[str]) -> list[list[int]]: ...
 
+    def to_hugging_face(self) -> tokenizers.Tokenizer:
+        """A new tokenizer that gives the same ids, with the marker as a special token."""
+        return tokenizers.Tokenizer.from_buffer(self.serialized)
+
     def decode(self, ids: Sequence[int]) -> str:
         """Bytes that make no whole character, as at the end of a cut reply, are left out."""
         return b"".join(map(self.pieces.__getitem__, ids)).decode(errors="ignore")
@@ -78,6 +82,23 @@ class SentencePiece(Tokenizer):
         """A typed ▁ would come back as a space, so it is written as bytes."""
         parts = self._model.encode(text.split(self._SPACE))
         return [token for part in parts for token in self._typed_space + part][len(self._typed_space) :]
+
+    def to_hugging_face(self) -> tokenizers.Tokenizer:
+        """SentencePiece joins any two neighbours that make a piece, best piece first, so every such pair is a merge.
+
+        The pieces hold real spaces, which leaves a typed ▁ to the bytes. Characters alone give no merges.
+        """
+        names = [self._model.id_to_piece(index).replace(self._SPACE, " ") for index in range(len(self))]
+        text = [index for index, piece in enumerate(self.pieces) if piece and not self._model.is_byte(index)]
+        ranked = [names[index] for index in sorted(text, key=self._model.get_score, reverse=True)]
+        known = set(ranked)
+        pairs = ((name[:cut], name[cut:]) for name in ranked for cut in range(len(name) - 1, 0, -1))
+        merges = [pair for pair in pairs if known.issuperset(pair)]
+        vocabulary = {name: index for index, name in enumerate(names)}
+        model = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges, byte_fallback=True))
+        model.decoder = tokenizers.decoders.Sequence([tokenizers.decoders.ByteFallback(), tokenizers.decoders.Fuse()])
+        model.add_special_tokens([names[self.marker]])
+        return model
 
     @classmethod
     def train(cls, texts: Sequence[str], kind: str, vocab_size: int) -> "SentencePiece":

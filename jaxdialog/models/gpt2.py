@@ -1,4 +1,4 @@
-"""How a Hugging Face GPT-2 checkpoint maps onto TransformerLM."""
+"""How a Hugging Face GPT-2 checkpoint maps onto TransformerLM, and back."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from flax import traverse_util
 
+from jaxdialog.config import Config
 from jaxdialog.errors import UserError
 from jaxdialog.models.layers import NORM_EPSILON
 from jaxdialog.types import Params
@@ -41,6 +42,38 @@ def settings(hf_config: Mapping[str, Any], name: str) -> dict[str, Any]:
         "model.ffn_width": hf_config.get("n_inner") or 4 * width,
         "model.positions": hf_config.get("n_positions", 1024),
         "model.norm": "pre",
+    }
+
+
+def export_config(config: Config) -> dict[str, Any]:
+    """The inverse of `settings`."""
+    model = config.model
+    if model.family != "lm":
+        raise UserError(f"GPT-2 cannot express a {model.family} model; only pre-norm language models can be exported.")
+    if model.norm != "pre":
+        raise UserError(
+            "GPT-2 cannot express this model: it normalises after each residual sum (model.norm=post), and GPT-2 "
+            "before each sublayer. Train with --config.model.norm=pre for a model that can be exported."
+        )
+    return {
+        "architectures": ["GPT2LMHeadModel"],
+        **{option: values[0] for option, values in _SUPPORTED.items()},
+        "vocab_size": config.data.vocab_size,
+        "n_layer": model.layers,
+        "n_embd": model.width,
+        "n_head": model.heads,
+        "n_inner": model.ffn_width,
+        "n_positions": model.positions,
+        **dict.fromkeys(("embd_pdrop", "resid_pdrop"), model.dropout),
+        "attn_pdrop": 0.0,
+    }
+
+
+def export_params(params: Params, layers: int, dtype: str = "float32") -> dict[str, np.ndarray]:
+    flat = traverse_util.flatten_dict(params, sep="/")
+    return {
+        f"transformer.{theirs}": np.ascontiguousarray(flat[ours]).astype(dtype, copy=False)
+        for ours, theirs in tensor_names(layers).items()
     }
 
 

@@ -1,6 +1,9 @@
-"""Finds a Hugging Face checkpoint, by folder or by name, and reads its weights. Pickles are never opened."""
+"""Finds a Hugging Face checkpoint, by folder or by name, reads its weights, and writes one. Nothing is unpickled."""
 
+import os
 import re
+import shutil
+from collections.abc import Mapping
 from pathlib import Path
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the bfloat16 that some checkpoints hold)
@@ -8,10 +11,10 @@ import numpy as np
 import safetensors.numpy
 
 from jaxdialog.errors import UserError
-from jaxdialog.storage.files import read_json
+from jaxdialog.storage.files import read_json, replacing
 
-_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_SMALL_FILES = ["config.json", "tokenizer.json", "vocab.json", "merges.txt"]
+WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_SMALL_FILES = ["config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt"]
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _WHAT_IS_TAKEN = "give a run folder, a Hugging Face GPT-2 folder, or a name such as openai-community/gpt2."
 
@@ -27,9 +30,9 @@ def locate(name: str) -> Path:
         folder = _download(name)
     if not (folder / "config.json").is_file():
         raise UserError(f"{name} has neither run.json nor config.json; {_WHAT_IS_TAKEN}")
-    if not (folder / _WEIGHTS).is_file() and not (folder / _INDEX).is_file():
+    if not (folder / WEIGHTS).is_file() and not (folder / _INDEX).is_file():
         raise UserError(
-            f"{name} has no {_WEIGHTS}. Pickled weights (pytorch_model.bin) can run code, so they are never read. "
+            f"{name} has no {WEIGHTS}. Pickled weights (pytorch_model.bin) can run code, so they are never read. "
             "If you trust them, convert them with transformers: for each of AutoModelForCausalLM and AutoTokenizer, "
             f"call .from_pretrained({name!r}).save_pretrained('converted'), then give that folder."
         )
@@ -39,7 +42,7 @@ def locate(name: str) -> Path:
 def _download(name: str) -> Path:
     import huggingface_hub  # slow to import, and only names need it
 
-    patterns = [*_SMALL_FILES, _WEIGHTS, _INDEX, "model-*.safetensors"]
+    patterns = [*_SMALL_FILES, WEIGHTS, _INDEX, "model-*.safetensors"]
     try:
         return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
     except Exception as error:  # the client's HTTP errors share no base with its own
@@ -48,11 +51,26 @@ def _download(name: str) -> Path:
 
 
 def read_tensors(folder: Path) -> dict[str, np.ndarray]:
-    whole = (folder / _WEIGHTS).is_file()
+    whole = (folder / WEIGHTS).is_file()
     tensors: dict[str, np.ndarray] = {}
-    for name in [_WEIGHTS] if whole else sorted(set(read_json(folder / _INDEX)["weight_map"].values())):
+    for name in [WEIGHTS] if whole else sorted(set(read_json(folder / _INDEX)["weight_map"].values())):
         try:
             tensors |= safetensors.numpy.load_file(folder / Path(name).name)
         except safetensors.SafetensorError as error:
             raise UserError(f"{folder / name} is damaged ({error}); get a new copy.") from None
     return tensors
+
+
+def write_folder(folder: Path, files: Mapping[str, bytes]) -> None:
+    """The folder appears whole or not at all. The last step fails rather than replace a folder that has files."""
+    partial = folder.with_name(f".{folder.name}.{os.getpid()}.partial")
+    try:
+        partial.mkdir(parents=True)
+        for name, content in files.items():
+            with replacing(partial / name) as stream:
+                stream.write(content)
+        partial.rename(folder)
+    except OSError as error:
+        raise UserError(f"{folder} cannot be written ({error.strerror}); put that right or choose another.") from None
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
