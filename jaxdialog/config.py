@@ -14,6 +14,7 @@ from jaxdialog.errors import UserError, suggestion
 
 DTYPES = ("auto", "bfloat16", "float32")
 DOCUMENTS = "documents"  # the data.format of pre-training
+RESERVED_IDS = 256 + 3  # of a vocabulary: the bytes, the marker, <unk> and the space
 UNITS = ("word", "char", "raw")
 
 
@@ -59,7 +60,7 @@ class DataConfig:
     speaker: str = setting("", may_change=True)
     targets: str = setting("all", one_of("all", "last"))
     tokenizer: str = setting("bpe", one_of("bpe", "char", "gpt2"))
-    vocab_size: int = setting(8000, at_least(300))
+    vocab_size: int = setting(8000, at_least(RESERVED_IDS))
     max_context: int | None = setting(None, at_least(2))
     max_reply: int | None = setting(None, at_least(1))
     unit: str = setting("raw", one_of(*UNITS), may_change=True)

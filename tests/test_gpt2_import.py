@@ -94,7 +94,7 @@ def test_a_pickle_is_refused_with_the_way_to_convert_it(folder, refusal):
         ({"n_layer": 3}, "h.2"),
         ({"n_layer": 1}, "h.1"),
         ({"n_positions": 64}, "wpe.weight"),
-        ({"vocab_size": 200}, "vocab_size"),
+        ({"vocab_size": 270}, "only 270 embeddings"),
     ],
 )
 def test_a_model_that_would_give_other_numbers_is_refused(folder, change, cause):

@@ -43,6 +43,12 @@ def test_more_characters_than_ids_and_no_space_in_the_corpus(kind):
     assert tokenizer.decode(tokenizer.encode([text + " x"])[0]) == text + " x"
 
 
+@pytest.mark.parametrize("kind", ["bpe", "char"])
+def test_the_smallest_vocabulary_spells_everything_in_bytes(kind):
+    tokenizer = SentencePiece.train(TEXTS, kind, 259)
+    assert len(tokenizer) == 259 and tokenizer.decode(tokenizer.encode(["Hi 你"])[0]) == "Hi 你"
+
+
 def test_half_a_character_is_never_printed(tokenizer):
     (ids,) = tokenizer.encode(["a🦜"])
     assert tokenizer.is_fragment[ids].tolist() == [False] + [True] * 4

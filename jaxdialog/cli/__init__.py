@@ -13,7 +13,14 @@ from jaxdialog.console import show_messages
 from jaxdialog.errors import Interrupted, UserError
 from jaxdialog.version import __version__
 
-COMMANDS = {"train": train, "decode": decode, "evaluate": evaluate, "score": score, "inspect": inspect, "export": export}
+COMMANDS = {
+    "train": train,
+    "decode": decode,
+    "evaluate": evaluate,
+    "score": score,
+    "inspect": inspect,
+    "export": export,
+}
 
 
 class _Parser(argparse.ArgumentParser):

@@ -109,7 +109,7 @@ def print_report(report: Report, as_json: bool) -> None:
         return
     if "ppl" in summary:
         print(
-            "{split}, all {reply_tokens:,} target tokens: perplexity {ppl:.2f}, {bits_per_byte:.3f} bits per byte".format_map(
+            "{split}, {reply_tokens:,} tokens: perplexity {ppl:.2f}, {bits_per_byte:.3f} bits a byte".format_map(
                 summary
             )
         )

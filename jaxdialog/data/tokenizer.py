@@ -13,6 +13,7 @@ import sentencepiece
 import tokenizers
 from jaxtyping import Bool, Int
 
+from jaxdialog.config import RESERVED_IDS
 from jaxdialog.errors import UserError
 
 
@@ -103,7 +104,7 @@ class SentencePiece(Tokenizer):
     @classmethod
     def train(cls, texts: Sequence[str], kind: str, vocab_size: int) -> "SentencePiece":
         """`vocab_size` is a ceiling: a small corpus gives fewer pieces. Characters left out are spelt in bytes."""
-        room = vocab_size - 256 - 3  # the bytes, the marker, <unk> and the space
+        room = vocab_size - RESERVED_IDS
         ranked = [character for character, _ in Counter("".join(texts)).most_common() if character != " "]
         rare = dict.fromkeys(map(ord, ranked[room if kind == "char" else room * 3 // 4 :]), " ")
         # The trainer skips long lines, and the space must be a piece even if the corpus has none.
