@@ -1,36 +1,79 @@
-"""Lines and JSON lines from users' files, with errors that name the file and the line."""
+"""Lines and JSON lines from users' files, compressed or not, with errors that name the file and the line."""
 
+import bz2
+import codecs
+import gzip
+import itertools
 import json
+import lzma
 import zipfile
 import zlib
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from pathlib import Path, PurePath
 from typing import Any
 
 from jaxdialog.errors import UserError
 
 MAX_LINE = 10_000_000  # characters
 TextFile = Path | zipfile.Path
+_BLOCK = 1 << 16
+_UNPACKERS: dict[str, Callable] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+
+# Bytes that do not decode become NUL, which no text holds, so that the error can name their line.
+codecs.register_error("jaxdialog.nul", lambda error: ("\0", error.end))
 
 
-def lines(file: TextFile, encoding: str = "utf-8") -> Iterator[tuple[int, str]]:
-    """Each line, blank or not, with its number and without its line ending."""
+def ending(file: TextFile) -> str:
+    """.csv for both logs.CSV and logs.csv.gz."""
+    name = PurePath(file.name.lower())
+    return PurePath(name.stem).suffix if name.suffix in _UNPACKERS else name.suffix
+
+
+def blocks(file: TextFile, encoding: str | None, longest: int) -> Iterator[tuple[int, str]]:
+    """Runs of whole lines, each with the number of its first. A run stops short in a line longer than `longest`.
+
+    `encoding` is the value of data.encoding, or None for a file that this key does not apply to, which is UTF-8.
+    """
+    unpack, number = _UNPACKERS.get(PurePath(file.name.lower()).suffix), 1
+    decoding: dict[str, Any] = {"encoding": encoding or "utf-8", "errors": "jaxdialog.nul"}
     try:
-        # Bytes that do not decode are let through as surrogates, so that the error can name their line.
-        with file.open(
-            "r", encoding="utf-8-sig" if encoding == "utf-8" else encoding, errors="surrogateescape"
-        ) as stream:
-            for number, line in enumerate(iter(lambda: stream.readline(MAX_LINE + 1), ""), 1):
-                line = line.removesuffix("\n")
-                if len(line) > MAX_LINE:
-                    raise UserError(f"{file}, line {number}: longer than the limit of {MAX_LINE:,} characters.")
-                if not is_unicode(line) or "\0" in line:
-                    raise UserError(f"{file}, line {number}: not UTF-8 text. Save the file as UTF-8.")
-                yield number, line
+        with file.open("rb") as raw, unpack(raw, "rt", **decoding) if unpack else file.open("r", **decoding) as stream:
+            while block := stream.read(min(_BLOCK, longest)):
+                block += stream.readline(longest + 1)
+                if "\0" in block:
+                    raise _undecodable(file, number + block.count("\n", 0, block.index("\0")), encoding)
+                # Files that were joined end to end have a byte order mark at each seam.
+                yield number, block.removeprefix("\ufeff").replace("\n\ufeff", "\n")
+                number += block.count("\n")
+    except UnicodeError:  # UTF-16 without its byte order mark
+        raise _undecodable(file, number, encoding) from None
     except FileNotFoundError:
         raise UserError(f"There is no file {file}; check the path.") from None
-    except (zipfile.BadZipFile, zlib.error) as error:
-        raise UserError(f"{file} is damaged ({error}); get a new copy.") from None
+    except (OSError, EOFError, zipfile.BadZipFile, zlib.error, lzma.LZMAError) as error:
+        if isinstance(error, OSError) and error.errno:
+            raise UserError(f"Cannot read {file}: {error.strerror}. Give a file that you can read.") from None
+        raise UserError(f"{file} is damaged or cut short ({error}); get a new copy.") from None
+
+
+def _undecodable(file: TextFile, number: int, encoding: str | None) -> UserError:
+    flag = ", or name its encoding with --config.data.encoding (such as utf-16, gb18030 or cp1252)" if encoding else ""
+    cause = f"not {(encoding or 'utf-8').upper()} text, or it holds a NUL"
+    return UserError(f"{file}, line {number}: {cause}. Save the file as UTF-8{flag}.")
+
+
+def lines(file: TextFile, encoding: str | None = None) -> Iterator[tuple[int, str]]:
+    """Each line, blank or not, with its number and without its line ending."""
+
+    def split(number: int, block: str) -> Iterator[tuple[int, str]]:
+        texts = block.removesuffix("\n").split("\n")
+        if len(texts[-1]) > MAX_LINE:  # the others fit in a block
+            raise UserError(
+                f"{file}, line {number + len(texts) - 1}: longer than the limit of {MAX_LINE:,} characters. "
+                "Break it into several lines."
+            )
+        return enumerate(texts, number)
+
+    return itertools.chain.from_iterable(itertools.starmap(split, blocks(file, encoding, MAX_LINE)))
 
 
 def is_unicode(text: str) -> bool:
@@ -40,14 +83,21 @@ def is_unicode(text: str) -> bool:
         return False
 
 
-def json_lines(file: TextFile, encoding: str = "utf-8") -> Iterator[tuple[int, Any]]:
+def json_lines(
+    file: TextFile, encoding: str | None = None, parse: Callable[[str], Any] = json.loads
+) -> Iterator[tuple[int, Any]]:
     for number, line in lines(file, encoding):
         if line.strip():
             try:
-                yield number, json.loads(line)
+                yield number, parse(line)
             except (ValueError, RecursionError) as error:
-                cause = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-                raise UserError(f"{file}, line {number}: not JSON ({cause}). Write one JSON value a line.") from None
+                raise UserError(f"{file}, line {number}: {not_json(error)}. Write one JSON value a line.") from None
+
+
+def not_json(error: Exception) -> str:
+    if isinstance(error, json.JSONDecodeError):
+        return f"not JSON ({error.msg.removesuffix(' at')} at column {error.colno})"
+    return f"not JSON ({error})"
 
 
 def strings(value: Any, what: str) -> tuple[str, ...]:

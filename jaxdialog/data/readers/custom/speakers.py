@@ -1,0 +1,116 @@
+"""From who said what to a dialogue: turns, persona and replies."""
+
+import functools
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator
+
+import numpy as np
+
+from jaxdialog.data.readers.custom.columns import Malformed
+from jaxdialog.data.readers.parts import Dropped
+from jaxdialog.errors import UserError
+from jaxdialog.types import Dialogue
+
+Message = tuple[str, str]  # a speaker, who is "" where the format has none, and a text
+Row = tuple[str, str, str, tuple[str, ...]]  # dialogue id, speaker, text, persona
+_ASSISTANT = {"assistant", "gpt", "chatgpt", "bot", "model", "ai"}
+_SYSTEM = {"system", "developer"}
+_TOOLS = {"tool", "function", "function_call", "function_response", "tool_call", "observation", "ipython"}
+_ASIDE = _SYSTEM | _TOOLS
+_ROLES = {"user", "human"} | _ASSISTANT | _ASIDE
+_MOST_LISTED = 12
+
+
+@functools.lru_cache(4096)
+def _canonical(speaker: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", speaker).casefold().split())
+
+
+class Speakers:
+    """Applies roles and data.speaker during one pass over a split."""
+
+    def __init__(self, chosen: str, dropped: Dropped) -> None:
+        self._name, self.chosen, self.dropped = chosen, _canonical(chosen), dropped
+        self._seen: set[str] = set()
+
+    def refuse_chosen(self, what: str) -> None:
+        if self.chosen:
+            raise Malformed(f"{what} names no speakers, so data.speaker={self._name} cannot apply; remove it.")
+
+    def check_chosen_spoke(self, where: object) -> None:
+        if self.chosen and self.chosen not in self._seen:
+            names = sorted(self._seen - {""})
+            listed = ", ".join(names[:_MOST_LISTED]) + (", …" if len(names) > _MOST_LISTED else "")
+            advice = f"choose from {listed}" if names else "it names no speakers, so remove data.speaker"
+            raise UserError(f"data.speaker is {self._name}, who never speaks in {where}; {advice}.")
+
+    def dialogue(self, messages: list[Message], persona: tuple[str, ...]) -> Dialogue:
+        speakers = [_canonical(speaker) for speaker, _ in messages]
+        present = set(speakers)
+        if (
+            self.chosen
+            and self.chosen not in self._seen
+            and (self.chosen in present or len(self._seen) <= _MOST_LISTED)
+        ):
+            self._seen |= present
+        has_roles = "assistant" in present or present <= _ROLES
+        turns: list[str] = []
+        owners: list[str] = []
+        for speaker, (_, text) in zip(speakers, messages, strict=True):
+            if not (text := text.strip()):
+                self.dropped["empty turns"] += 1
+            elif has_roles and speaker in _ASIDE and speaker != self.chosen:
+                if speaker in _TOOLS:
+                    self.dropped["tool calls and results"] += 1
+                elif turns and present.isdisjoint(_ASSISTANT):  # some corpora call the one who replies "system"
+                    self.dropped["system messages in place of a reply (data.speaker=system learns them)"] += 1
+                else:
+                    persona += (text,)
+            elif speaker and owners and speaker == owners[-1]:
+                turns[-1] += "\n" + text
+            else:
+                turns.append(text)
+                owners.append(speaker)
+        repliers = {self.chosen} if self.chosen else _ASSISTANT if has_roles else None
+        return Dialogue(tuple(turns), persona, tuple(map(repliers.__contains__, owners)) if repliers else None)
+
+    def pair(self, context: tuple[str, ...], response: str, persona: tuple[str, ...]) -> Dialogue | None:
+        if len(context) > 1 and not response.strip():  # or the context's last turn would pass for the response
+            self.dropped["dialogues without a reply"] += 1
+            return None
+        return Dialogue((*context, response), persona)
+
+
+def check_row(dialogue: str, speaker: str | None, text: str) -> None:
+    """For a record of one turn. `speaker` is None where there is no such column."""
+    if not dialogue or (speaker is not None and not speaker.strip() and text.strip()):
+        raise Malformed(f"the {'speaker' if dialogue else 'dialogue id'} is empty. Fill it in, or remove the row.")
+
+
+class Threads:
+    """Gathers the rows of one file by dialogue, however they are interleaved.
+
+    A first pass finds each dialogue's last row, so that only unfinished dialogues are ever held in memory.
+    """
+
+    def __init__(self, rows: Callable[[Dropped], Iterable[Row]]) -> None:
+        self._rows = rows
+        self._is_last: np.ndarray | None = None
+
+    def dialogues(self, speakers: Speakers) -> Iterator[Dialogue]:
+        if self._is_last is None:
+            ids = np.fromiter((hash(row[0]) for row in self._rows(Dropped())), np.int64)
+            self._is_last = np.zeros(len(ids), bool)
+            self._is_last[::-1][np.unique(ids[::-1], return_index=True)[1]] = True
+        unfinished: dict[str, tuple[list[Message], dict[str, None]]] = {}
+        rows = zip(self._rows(speakers.dropped), self._is_last.data, strict=False)
+        for (dialogue, speaker, text, persona), is_last in rows:
+            messages, facts = unfinished.get(dialogue) or unfinished.setdefault(dialogue, ([], {}))
+            messages.append((speaker, text))
+            if persona:
+                facts.update(dict.fromkeys(persona))  # it may be repeated on every row
+            if is_last:
+                del unfinished[dialogue]
+                yield speakers.dialogue(messages, tuple(facts))
+        for messages, facts in unfinished.values():  # only if two ids had one hash
+            yield speakers.dialogue(messages, tuple(facts))

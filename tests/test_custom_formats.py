@@ -1,0 +1,305 @@
+import bz2
+import csv
+import gzip
+import io
+import json
+import logging
+import lzma
+import tracemalloc
+from collections import Counter
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jaxdialog.config import DataConfig
+from jaxdialog.data import text_files
+from jaxdialog.data.corpus import tidy
+from jaxdialog.data.readers import READERS
+from jaxdialog.data.readers.custom import json_files
+from jaxdialog.errors import UserError
+from jaxdialog.types import Dialogue
+
+PAIRS = [("Is the café open?", "Yes, until six 🌙"), ('Say "cheese"; now', "1.50"), ("你好", "<eos> 007")]
+PACKERS = {".gz": gzip.compress, ".bz2": bz2.compress, ".xz": lzma.compress}
+
+
+def jsonl(values):
+    return "".join(json.dumps(value, ensure_ascii=False) + "\n" for value in values)
+
+
+def table(rows, **dialect):
+    stream = io.StringIO()
+    csv.writer(stream, lineterminator="\n", **dialect).writerows(rows)
+    return stream.getvalue()
+
+
+def chat(*messages, keys=("role", "content")):
+    return [dict(zip(keys, message, strict=True)) for message in messages]
+
+
+TURN_ROWS = [("Dialogue ID", "SPEAKER", "text")] + [
+    (str(index), "AB"[place], pair[place]) for place in (0, 1) for index, pair in enumerate(PAIRS)
+]
+FILES = {
+    "lists.jsonl": jsonl(PAIRS),
+    "lists.json": json.dumps(PAIRS),
+    "indented.json": json.dumps({"data": [{"turns": pair} for pair in PAIRS]}, indent=2),
+    "lines.json": jsonl({"Prompt": a, "Completion": b} for a, b in PAIRS),
+    "messages.jsonl": jsonl({"messages": chat(("user", a), ("assistant", b))} for a, b in PAIRS),
+    "sharegpt.json": json.dumps(
+        [{"id": 1, "conversations": chat(("human", a), ("gpt", b), keys=("from", "value"))} for a, b in PAIRS]
+    ),
+    "turns.jsonl": jsonl(chat(*TURN_ROWS[1:], keys=TURN_ROWS[0])),
+    "turns.csv": table(TURN_ROWS),
+    "semicolons.csv": table(TURN_ROWS, delimiter=";"),
+    "pairs.csv": table([("Question", "Answer"), *PAIRS], quoting=csv.QUOTE_ALL),
+    "quoted.tsv": table([("src", "trg"), *PAIRS], delimiter="\t"),
+    "unquoted.tsv": "".join("\t".join(row) + "\n" for row in TURN_ROWS),
+    "plain.txt": "\n\n".join(map("\n".join, PAIRS)) + "\n",
+}
+
+
+class Reader:
+    def __init__(self, folder):
+        self.folder, self.dropped = folder, Counter()
+
+    def parts(self, name, content, **settings):
+        file = self.folder / name
+        file.write_bytes(content if isinstance(content, bytes) else content.encode())
+        config = DataConfig(**settings)
+        return READERS[config.format](file, config)
+
+    def __call__(self, name, content, **settings):
+        part = self.parts(name, content, **settings)["train"]
+        self.dropped.clear()
+        found = list(part.read(self.dropped))
+        assert list(part.read(Counter())) == found
+        return [tidied for dialogue in found if (tidied := tidy(dialogue, self.dropped))]
+
+    def turns(self, name, content, **settings):
+        return [dialogue.turns for dialogue in self(name, content, **settings)]
+
+
+@pytest.fixture
+def read(tmp_path):
+    return Reader(tmp_path)
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_every_format_reads_the_same_however_it_is_saved(read, name):
+    text = FILES[name]
+    for saved in (text, "\ufeff" + text.replace("\n", "\r\n"), "\n \n" + text + "\n\n", text.rstrip()):
+        assert read.turns(name, saved) == read.turns("no_ending", saved) == PAIRS
+    assert not read.dropped
+    for encoding in ("utf-16", "gb18030", "UTF8"):
+        assert read.turns(name, ("\ufeff" * (encoding != "utf-16") + text).encode(encoding), encoding=encoding) == PAIRS
+    for ending, pack in PACKERS.items():
+        assert read.turns(name.upper() + ending, pack(text.encode())) == PAIRS
+    assert read.turns("named.xlsx", text, format=name.partition(".")[2].replace("txt", "text")) == PAIRS
+
+
+@pytest.mark.parametrize("ending", PACKERS)
+def test_a_cut_or_false_archive_is_one_message(read, ending):
+    whole = PACKERS[ending](jsonl(PAIRS).encode())
+    for content in (whole[:-9], jsonl(PAIRS), whole[:20] + bytes(20) + whole[40:]):
+        with pytest.raises(UserError, match="damaged or cut short"):
+            read(f"a.jsonl{ending}", content)
+
+
+def test_undecodable_bytes_name_their_line_and_the_flag_only_where_it_applies(read, tmp_path):
+    content = b"hello\nthere\n\n" * 9000 + b"caf\xe9\nnoir\n"
+    with pytest.raises(UserError, match=r"a\.txt, line 27001: not UTF-8.*--config\.data\.encoding"):
+        read("a.txt", content)
+    with pytest.raises(UserError, match=r"line 27001: not UTF-8 text.*\. Save the file as UTF-8\.$"):
+        list(text_files.lines(tmp_path / "a.txt"))
+    assert read.turns("a.txt", content, encoding="cp1252")[-1] == ("café", "noir")
+    for broken, line in (("a\nb".encode("utf-16")[:-1], 2), ("a\nb".encode("utf-16-le"), 1)):
+        with pytest.raises(UserError, match=f"line {line}: not UTF-16"):
+            read("a.txt", broken, encoding="utf-16")
+
+
+@pytest.mark.parametrize("name", ["a.jsonl.gz", "a.csv.gz", "a.txt.gz", "a.json.gz"])
+def test_an_endless_line_in_an_archive_is_refused_without_reading_it(read, monkeypatch, name):
+    monkeypatch.setattr(text_files, "MAX_LINE", 1000)
+    monkeypatch.setattr(json_files, "MAX_DOCUMENT", 1000)
+    with pytest.raises(UserError, match="limit of 1,000 characters"):
+        read(name, gzip.compress(b"a" * 1_000_000) + b"the archive is damaged here")
+
+
+def test_a_minified_document_has_its_own_limit_and_json_lines_have_none(read, monkeypatch):
+    monkeypatch.setattr(text_files, "MAX_LINE", 100)
+    monkeypatch.setattr(json_files, "MAX_DOCUMENT", 2000)
+    assert read.turns("a.json", json.dumps(PAIRS * 5)) == PAIRS * 5
+    with pytest.raises(UserError, match=r"limit of 2,000 characters.*JSON lines"):
+        read("a.json", json.dumps(PAIRS * 50))
+    monkeypatch.setattr(text_files, "_BLOCK", 50)
+    assert read.turns("a.json", jsonl(PAIRS * 50)) == PAIRS * 50
+
+
+def test_only_the_assistant_replies_and_what_is_not_talk_is_counted(read):
+    messages = chat(
+        ("System", "Be brief."),
+        ("user", [{"type": "text", "text": "What is this?"}, {"type": "image_url", "image_url": "x"}]),
+        ("user", "Please."),
+        ("assistant", None),
+        ("tool", "fern"),
+        ("assistant", "A fern."),
+        ("user", " "),
+        ("assistant", "Water it."),
+        ("user", "Thanks"),
+    )
+    messages[3]["tool_calls"] = [{"id": "1"}]
+    turns, persona = ("What is this?\nPlease.", "A fern.\nWater it.", "Thanks"), ("I garden.", "Be brief.")
+    content = jsonl([{"persona": ["I garden."], "messages": messages}])
+    assert read("a.jsonl", content) == [Dialogue(turns, persona, (False, True, False))]
+    assert read.dropped == {"tool calls and results": 2, "parts of messages that are not text": 1, "empty turns": 1}
+    assert read("a.jsonl", content, speaker="User") == [Dialogue(turns, persona, (True, False, True))]
+
+
+def test_other_speakers_all_reply_unless_one_is_named(read):
+    content = "chat,from,body\n1,Ann,a\n1,Bo,b\n1,bo ,c\n1,Ann,d\n2,Cy,e\n2,Ann,f\n"
+    assert read("a.csv", content) == [Dialogue(("a", "b\nc", "d")), Dialogue(("e", "f"))]
+    assert read("a.csv", content, speaker="Bo") == [Dialogue(("a", "b\nc", "d"), (), (False, True, False))]
+    assert read.dropped == {"dialogues without a reply": 1}
+    with pytest.raises(UserError, match=r"Bob, who never speaks in .*a\.csv; choose from ann, bo, cy\."):
+        read("a.csv", content, speaker="Bob")
+    crowd = content + "".join(f"n{index},p{index},hi\nn{index},q{index},ho\n" for index in range(30))
+    assert read.turns("a.csv", crowd, speaker="q29") == [("hi", "ho")]
+
+
+def test_a_replier_called_system_is_not_taken_for_a_persona(read):
+    content = jsonl([chat(("USER", "A taxi?"), ("SYSTEM", "Where to?"))])
+    assert read("a.jsonl", content) == [] and any("data.speaker=system" in what for what in read.dropped)
+    assert read("a.jsonl", content, speaker="system") == [Dialogue(("A taxi?", "Where to?"), (), (False, True))]
+
+
+def test_pairs_take_lists_personas_and_numbers_as_written(read):
+    content = (
+        '{"context": ["a", 1e3], "response": 1.50, "persona": "p"}\n{"context": ["a", "b"], "response": null}\n'
+        '{"prompt": [{"role": "user", "content": 10}], "completion": [{"role": "assistant", "content": -0.0}]}\n'
+    )
+    assert read("a.jsonl", content) == [Dialogue(("a", "1e3", "1.50"), ("p",)), (("10", "-0.0"), (), (False, True))]
+    assert read.dropped == {"dialogues without a reply": 1}
+
+
+def test_a_document_may_hold_its_splits(read):
+    parts = read.parts("all.json", json.dumps({"dev": PAIRS[2:], "Train": PAIRS[:2]}))
+    found = {split: [dialogue.turns for dialogue in part.read(Counter())] for split, part in parts.items()}
+    assert found == {"train": PAIRS[:2], "valid": PAIRS[2:]}
+
+
+def test_a_spreadsheets_export_is_read_and_what_is_skipped_is_shown(read, caplog):
+    content = (
+        'sep=;\nSupport, March;;;;\n;;;;\nticket_no;Who;Sent;BODY;\n7;A;9:00;"two\n\nlines";\n\n'
+        "ticket_no;Who;Sent;BODY;\n7;B;9:01;007;\n"
+    )
+    logger = logging.getLogger("jaxdialog")
+    logger.addHandler(caplog.handler)
+    with caplog.at_level(logging.INFO, "jaxdialog"):
+        found = read.turns("a.csv", content, columns="dialogue=Ticket No, speaker=who,text=Body")
+    logger.removeHandler(caplog.handler)
+    assert found == [("two\n\nlines", "007")] and "and not Sent." in caplog.text
+    assert read.dropped == {"lines above a header": 1, "repeated headers": 1}
+
+
+def test_a_speaker_is_the_same_however_the_name_was_typed(read):
+    content = "id,role,text\n1,Al,a\n1,Zoë M,b\n1,zoe\u0308\xa0m,c\n1,Ｚoë M,d\n"
+    assert read("a.csv", content, speaker="ZOË M") == [Dialogue(("a", "b\nc\nd"), (), (False, True))]
+
+
+def test_columns_are_named_or_numbered(read):
+    assert read.turns("a.csv", "a,b\n1,2\n", columns="context=1,response=2") == [("a", "b"), ("1", "2")]
+    assert read.turns("a.tsv", '"a\tx\tb\nc\tx\td\n', columns="context=3,response=1") == [("b", '"a'), ("d", "c")]
+    assert read.turns("a.csv", "prompt,question,answer\na,b,c\n", columns="context=question") == [("b", "c")]
+    assert read.turns("a.csv", "id,chat_id,role,text\n1,9,A,a\n2,9,B,b\n") == [("a", "b")]
+    content = jsonl([{"Log": chat(("A", "a"), ("A", "b"), ("B", "c"), keys=("Who", "Said"))}])
+    assert read.turns("a.jsonl", content, columns="turns=log,speaker=who,text=said") == [("a\nb", "c")]
+    assert read.turns("a.jsonl", content, columns="turns=log,speaker=,text=said") == [("a", "b", "c")]
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [("a", '"open'), ("b", "c"), ("d", 'close"')],
+        [("a", '"open'), ("b", 'close"')],
+        [('"open', "a"), ("b", "c")],
+        [('"Hi," she said', 'a 5" nail'), ('"whole"', "b")],
+    ],
+)
+def test_stray_quotes_in_a_tsv_are_text(read, rows):
+    assert read.turns("a.tsv", "".join("\t".join(row) + "\n" for row in [("src", "trg"), *rows])) == rows
+
+
+@settings(max_examples=60)
+@given(
+    rows=st.lists(st.tuples(st.sampled_from("123"), st.text('a ,;"\n\\é', min_size=1).filter(str.strip)), min_size=1),
+    delimiter=st.sampled_from(",;\t"),
+)
+def test_interleaved_rows_from_pythons_csv_writer_come_back(tmp_path_factory, rows, delimiter):
+    named = [(key, f"speaker {index}", text) for index, (key, text) in enumerate(rows)]
+    found = Reader(tmp_path_factory.mktemp("t")).turns("a.csv", table([TURN_ROWS[0], *named], delimiter=delimiter))
+    expected = [tuple(text.strip() for key, text in rows if key == wanted) for wanted in "123"]
+    assert sorted(found) == sorted(turns for turns in expected if len(turns) > 1)
+
+
+def test_finished_dialogues_are_not_held_in_memory(read):
+    content = table([TURN_ROWS[0], *((index // 2, "AB"[index % 2], "x" * 2000) for index in range(4000))])
+    part = read.parts("a.csv", content)["train"]
+    tracemalloc.start()
+    count = sum(1 for _ in part.read(Counter()))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert count == 2000 and peak < len(content) / 8
+
+
+def test_prose_with_brackets_and_commas_is_plain_text(read):
+    assert read.turns("a.txt", "[9:00] Hi, you\n{waves} Well, hello\n") == [("[9:00] Hi, you", "{waves} Well, hello")]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "options", "message"),
+    [
+        ("a.csv", "prompt,question,answer\na,b,c\n", {}, "line 1: prompt and question could each be the context"),
+        ("a.csv", "id,role,text,Text\n", {}, "line 1: text and Text .* Rename"),
+        ("a.csv", "id,role,text,prompt,reply\n", {}, "line 1: .*several ways"),
+        ("a.csv", "Title\nQ,A\na,b\n", {}, "line 2: found no header.*'Q,A'.*data.columns"),
+        ("a.csv", "id,Who,text\n1,A,a\n", {}, "no header"),
+        ("a.csv", "Q,A\na,b\n", {"columns": "context=Q,response=B"}, "no header.*Mend data.columns"),
+        ("a.csv", "", {}, "is empty"),
+        ("a.csv", 'src,trg\n"a\nb",c\nd,e, f\n', {}, "line 4: the table has 2 columns, but this row has 3"),
+        ("a.csv", "src,trg\na\n", {}, "line 2: .*this row has 1"),
+        ("a.csv", 'src,trg\na,b\nc,"d\ne,f\n', {}, "line 3: a quoted cell"),
+        ("a.tsv", 'src\ttrg\na\t"b\nc"\nd\te\tf\n', {}, "line 4: .*this row has 3"),
+        ("a.csv", "id,role,text\n1,A,a\n,B,b\n", {}, "line 3: the dialogue id is empty"),
+        ("a.csv", "id,role,text\n1,A,a\n1,,b\n", {}, "line 3: the speaker is empty"),
+        ("a.txt", "Q,A\na,b\nc,d\n", {}, "no header.*format=text"),
+        ("a.txt", "Hi there\tHello\nBye\tSee you\n", {}, "no header.*format=text"),
+        ("a.txt", '["a", "b"\n["c", "d"]\n', {}, "not JSON"),
+        ("a.txt", "{'prompt': 'a'}\n", {}, "line 1: not JSON"),
+        ("a.txt", 'Export\n["a", "b"]\n["c", "d"]\n', {}, "line 1: not JSON"),
+        ("a.txt", "a __eou__ b __eou__\n", {}, "dailydialog"),
+        ("a.xlsx", "PK", {}, "not a text file"),
+        ("a.json", '[\n["a", "b"],\n["c" "d"]]', {}, "line 3: not JSON"),
+        ("a.json", '{"train": [["a", "b"], ["c", true]]}', {}, "train item 2: item 2 of the dialogue"),
+        ("a.json", '{"train": [], "extra": []}', {}, '"extra" is no split'),
+        ("a.json", '{"train": [], "dev": [], "valid": []}', {}, "two lists for the valid split"),
+        ("a.json", '{"test": []}', {}, 'no "train"'),
+        ("a.jsonl", '[["a", "b"], ["c", "d"]]', {}, "format=json"),
+        ("a.jsonl", '["a", "b"]\n{"Q": "a", "A": "b"}', {}, "line 2: .*keys Q, A"),
+        ("a.jsonl", '[{"who": "A", "text": "a"}]', {}, "line 1: message 1 needs a speaker"),
+        ("a.jsonl", '["a", "b"]\n{"id": 1, "role": "A", "text": "a"}', {}, "line 2: a single turn among"),
+        ("a.jsonl", '{"src": "a", "trg": "\\ud83d"}', {}, "line 1: the response has half of a surrogate"),
+        *((name, FILES[name], {"speaker": "A"}, "names no speakers") for name in ("lists.jsonl", "lines.json")),
+        *((name, FILES[name], {"speaker": "A"}, "names no speakers") for name in ("pairs.csv", "plain.txt")),
+        ("a.txt", "a\nb\n", {"columns": "text=x", "format": "text"}, "no columns"),
+        ("a.jsonl", FILES["lists.jsonl"], {"columns": "context=Q"}, "context=Q in data.columns matches nothing"),
+        ("a.csv", FILES["pairs.csv"], {"columns": "persona=Bio"}, "persona=Bio in data.columns matches nothing"),
+        ("a.csv", "", {"columns": "speakr=Who"}, "did you mean speaker"),
+        ("a.csv", "", {"columns": "Q,A"}, "ROLE=NAME"),
+        ("a.csv", "", {"columns": "context=Q,response=q"}, "two roles"),
+    ],
+)
+def test_what_is_broken_ambiguous_or_without_effect_is_refused(read, name, content, options, message):
+    with pytest.raises(UserError, match=message):
+        read(name, content, **options)
