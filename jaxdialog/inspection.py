@@ -13,7 +13,7 @@ from jaxdialog.data.store import REPLY, TokenStore
 from jaxdialog.families import build_layout
 from jaxdialog.preparation import Prepared, total_steps
 
-EXAMPLE_TOKENS = 120
+EXAMPLE_TOKENS = 60  # the length looked for
 
 
 def inspect(prepared: Prepared) -> dict[str, Any]:
@@ -80,12 +80,14 @@ def _overlap(stores: dict[str, TokenStore]) -> dict[str, dict[str, float]]:
 
 
 def _example(rows: PackedRows, context_weight: float) -> list[dict[str, Any]]:
-    """The end of one window, read from the very arrays that the loss is given."""
-    batch, tokenizer = rows.batch(np.array([len(rows) // 2])), rows.store.tokenizer
-    chosen = np.asarray(batch.segments == batch.segments.max())
+    """One window of a readable length, from the very arrays that the loss is given."""
+    batch, tokenizer = rows.batch(np.linspace(0, len(rows) - 1, 32, dtype=np.int64)), rows.store.tokenizer
+    names = np.asarray(batch.segments + rows.row_length * np.arange(32)[:, None])
+    windows, lengths = np.unique(names[batch.segments > 0], return_counts=True)
+    chosen = (names == windows[np.abs(lengths - EXAMPLE_TOKENS).argmin()]) & np.asarray(batch.segments > 0)
     tokens = [int(batch.inputs[chosen][0]), *batch.targets[chosen].tolist()]
     weights = [0.0, *(batch.is_reply + context_weight * batch.is_context)[chosen].tolist()]
     return [
         {"token": tokenizer.pieces[token].decode(errors="backslashreplace") or "<eot>", "id": token, "weight": weight}
         for token, weight in zip(tokens, weights, strict=True)
-    ][-EXAMPLE_TOKENS:]
+    ]

@@ -20,8 +20,8 @@ def test_counts_cuts_planted_duplicates_and_weights(tmp_path, succeeds):
     assert found["dropped"] == {"empty turns": 1, "dialogues without a reply": 1}
     assert found["overlap"]["test"] == {"dialogues": 1 / 4, "pairs": 3 / 6}
     weighted = [(each["token"], each["weight"]) for each in found["example"]]
-    assert weighted == [("a", 0), ("b", 0.5), ("<eot>", 0.5), ("c", 1), ("d", 1), ("e", 1), ("f", 1)]
-    assert "  0.5  b|<eot>\n    1  c|d|e|f\n" in succeeds(*command).out
+    assert weighted == [("x", 0), *[("x", 0.5)] * 8, ("<eot>", 0.5), ("y", 1), ("<eot>", 1)]
+    assert "  0.5  x|x|x|x|x|x|x|x|<eot>\n    1  y|<eot>\n" in succeeds(*command).out
 
 
 def test_shared_references_make_one_example_of_all_replies_to_a_post():

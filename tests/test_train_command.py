@@ -212,7 +212,7 @@ def test_twenty_dialogues_train_with_relative_paths_into_the_default_folder(tmp_
     write_lines(tmp_path / "logs.jsonl", [[f"Is it {n}?", "", f"It is {n}."] for n in range(20)] + [["Alone."]])
     flags = [flag for flag in tiny_flags("logs.jsonl", "", {"train.batch_size": 4}) if "workdir" not in flag]
     result = succeeds("train", *flags, "--config.report.decoders", "greedy")
-    assert "20 empty turns" in result.err and "1 dialogues without a reply" in result.err
+    assert "empty turns: 20." in result.err and "dialogues without a reply: 1." in result.err
     assert "reference  It is" in result.out and "MiDist-2" in result.out
     monkeypatch.chdir(tmp_path / "runs")
     assert json.loads(succeeds("decode", "--model=custom-small", "--split=test", "--json").out)["examples"] == 1

@@ -49,7 +49,7 @@ def _print(found: dict[str, Any], is_documents: bool) -> None:
             row(f"contexts cut to {found['max_context']} tokens", "{cut_contexts:,}"),
         ]
     print_cells(["", *found["splits"]], rows, labelled=True)
-    print("\nLeft out:", ", ".join(f"{count:,} {what}" for what, count in found["dropped"].items()) or "nothing")
+    print("\nLeft out:", ", ".join(f"{what} ({count:,})" for what, count in found["dropped"].items()) or "nothing")
     plan = (
         "Training: {steps:,} steps over {rows:,} rows of {row_length} tokens, {padding:.1%} padding, {vocab_size:,} ids"
     )

@@ -13,7 +13,7 @@ import numpy as np
 from jaxdialog.config import DataConfig
 from jaxdialog.console import log, progress_bar
 from jaxdialog.data.cache import cached_folder
-from jaxdialog.data.readers import READERS
+from jaxdialog.data.readers import READERS, custom
 from jaxdialog.data.readers.parts import Dropped, Part
 from jaxdialog.data.splitting import assign_splits
 from jaxdialog.data.store import StoreWriter, TokenStore
@@ -64,6 +64,8 @@ class Corpus:
     def __init__(self, config: DataConfig) -> None:
         if config.format not in READERS:
             raise UserError(f"There is no data.format {config.format}; {suggestion(config.format, READERS)}")
+        if (config.columns or config.speaker) and config.format not in custom.READERS:
+            raise UserError(f"data.columns and data.speaker are for your own logs, not data.format={config.format}.")
         if not config.path:
             raise UserError("data.path is not set. Give the data with --config.data.path=PATH.")
         self._config, self.weights = config, config.source_weights()
@@ -119,7 +121,7 @@ class Corpus:
         folder = cached_folder("tokens", [self._inputs, tokenizer.sha256], build)
         self.dropped = json.loads((folder / "dropped.json").read_text())
         for what, count in self.dropped.items():
-            log.info("Left out: %s %s.", f"{count:,}", what)
+            log.info("Left out, %s: %s.", what, f"{count:,}")
         stores = {split: TokenStore(folder / split, tokenizer) for split in SPLITS}
         for split, store in stores.items():
             if not len(store):
