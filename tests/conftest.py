@@ -1,5 +1,7 @@
 import os
+import re
 import shutil
+import socket
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
@@ -17,6 +19,24 @@ def pytest_configure(config):
         os.environ["HF_HUB_OFFLINE"] = "1"
     cache = os.environ["JAXDIALOG_CACHE"] = tempfile.mkdtemp(prefix="jaxdialog-tests-")
     config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
+
+
+def loopback_only(resolve):
+    def guarded(host, *arguments, **options):
+        name = host.decode() if isinstance(host, bytes) else host
+        if name and not re.fullmatch(r"localhost|127(\.\d+){3}|::1?|0\.0\.0\.0", name):
+            pytest.fail(f"This test tried to reach {name}; serve what it needs on loopback.")
+        return resolve(host, *arguments, **options)
+
+    return guarded
+
+
+@pytest.fixture(autouse=True)
+def no_downloads(request, monkeypatch):
+    """Every HTTP client looks its host up first, even a numeric one. Only the two opt-in markers may go out."""
+    if not any(map(request.node.get_closest_marker, ("peers", "install"))):
+        monkeypatch.setenv("no_proxy", "*")  # a proxy on loopback would hide the host
+        monkeypatch.setattr(socket, "getaddrinfo", loopback_only(socket.getaddrinfo))
 
 
 @pytest.fixture(scope="session")

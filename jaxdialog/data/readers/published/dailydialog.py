@@ -1,23 +1,26 @@
 """DailyDialog (Li et al. 2017): a dialogue a line, with `__eou__` after every turn."""
 
-import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from jaxdialog.config import DataConfig
 from jaxdialog.data.readers.parts import Part, part_of
+from jaxdialog.data.readers.published.archives import opened_zip
 from jaxdialog.data.text_files import TextFile, lines
 from jaxdialog.errors import UserError
 from jaxdialog.types import Dialogue
 
 SEPARATOR = "__eou__"
+_RELEASE = "ijcnlp_dailydialog"
 _RELEASE_NAMES = {"train": "train", "valid": "validation", "test": "test"}
 
 
 def open_corpus(path: Path, config: DataConfig) -> dict[str, Part]:
     """Takes the release's zip, the three zips inside it, or their unpacked contents."""
-    roots: list[TextFile] = [_archive(path) if path.is_file() else path]
-    roots.append(roots[0] / "ijcnlp_dailydialog")
+    roots: list[TextFile] = [opened_zip(path) if path.is_file() else path]
+    if (path / f"{_RELEASE}.zip").is_file():
+        roots.append(opened_zip(path / f"{_RELEASE}.zip"))
+    roots += [root / _RELEASE for root in roots]
     found = {}
     for split, name in _RELEASE_NAMES.items():
         file = next((file for root in roots for file in _places(root, name) if file.exists()), None)
@@ -36,16 +39,7 @@ def _places(root: TextFile, name: str) -> Iterator[TextFile]:
     yield root / name / name / text  # unpacked into a folder named after the zip
     yield root / text
     if (root / f"{name}.zip").exists():
-        yield _archive(root / f"{name}.zip") / name / text
-
-
-def _archive(file: TextFile) -> zipfile.Path:
-    try:
-        return zipfile.Path(file if isinstance(file, Path) else zipfile.ZipFile(file.open("rb")))
-    except zipfile.BadZipFile:
-        raise UserError(
-            f"{file} is not a whole zip file. Give DailyDialog's zips, or the folder they are in."
-        ) from None
+        yield opened_zip(root / f"{name}.zip") / name / text
 
 
 def _read(file: TextFile, encoding: str) -> Iterator[Dialogue]:

@@ -1,0 +1,16 @@
+"""Reddit (Zhou et al. 2018): English posts, each with a reply."""
+
+from ml_collections import ConfigDict
+
+from jaxdialog import presets
+
+
+def get_config(variant: str = "lm12") -> ConfigDict:
+    config = presets.variant(variant)
+    config.data.path = "data/reddit"
+    config.data.format = "reddit"
+    config.data.vocab_size = 14_820
+    config.data.max_context = 64
+    config.data.max_reply = 64
+    config.data.unit = "word"
+    return config

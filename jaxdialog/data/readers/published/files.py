@@ -1,0 +1,45 @@
+"""What the published readers share: the files of a path, and lines of tab-separated fields."""
+
+import hashlib
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from jaxdialog.data.readers.parts import files_by_split, is_data
+from jaxdialog.data.text_files import TextFile, lines
+from jaxdialog.errors import UserError
+
+
+def sha256(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def refuse_archives(files: list[Path]) -> list[Path]:
+    for file in files:
+        if re.search(r"\.(zip|tgz|tar|tar\.\w+|rar|7z)$", file.name):
+            raise UserError(f"{file} is an archive. Unpack it, and give a folder that holds just its files.")
+    return files
+
+
+def data_files(path: Path) -> list[Path]:
+    return sorted(filter(is_data, path.iterdir())) if path.is_dir() else [path]
+
+
+def text_files_by_split(path: Path) -> dict[str, list[Path]]:
+    return {split: refuse_archives(files) for split, files in files_by_split(path).items()}
+
+
+def rows(file: TextFile, encoding: str) -> Iterator[tuple[int, list[str]]]:
+    """The fields of each line that is not blank. Quotation marks are text: no corpus here quotes its fields."""
+    return ((number, line.split("\t")) for number, line in lines(file, encoding) if line.strip())
+
+
+def pairs(file: TextFile, encoding: str) -> Iterator[list[str]]:
+    for number, fields in rows(file, encoding):
+        if len(fields) != 2 and (len(fields) == 1 or "".join(fields[2:]).strip()):
+            raise UserError(
+                f"{file}, line {number}: {len(fields) - 1} tabs, where a line is a post, one tab and its reply. "
+                "Mend the line, or read another layout with configs/custom.py."
+            )
+        yield fields[:2]
