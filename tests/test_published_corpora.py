@@ -48,6 +48,7 @@ def written(folder, files):
         ("他说Well, see you就走了", "他说Well, see you就走了"),
         ("café noir 要 3 . 5 元", "café noir要3.5元"),
         ("好 \ufeff 呀 （ ＾ ＾ ） 🌙", "好呀（＾＾）🌙"),
+        ("喝\xa0cafe\u0301\xa0noir 说 добрый день 和 좋은 아침", "喝cafe\u0301 noir说добрый день和좋은 아침"),
         ("上联\u3000下联", "上联\u3000下联"),
     ],
 )
@@ -73,6 +74,11 @@ def test_weibo_reads_the_papers_release(tmp_path):
         "train": [["下雪了！", "多穿点"], ["下雪了！", '"真好看']],
         "valid": [["困", "睡吧"]],
     }
+
+
+def test_a_header_is_counted_and_not_learnt(tmp_path):
+    written(tmp_path, {"post_response.txt": "Post\tResponse\n困\t睡吧\n"})
+    assert read("weibo", tmp_path) == ({"train": [Dialogue(("困", "睡吧"))]}, {"header lines": 1})
 
 
 @pytest.mark.parametrize("given_as", ["", "stc_weibo_train_post", "stc_weibo_train_response"])
@@ -215,6 +221,8 @@ CUT_HISTORY = {"personality": [], "utterances": [{"history": ["a"], "candidates"
         ("weibo", {"a.txt": "甲\t乙\n\n甲 乙\n"}, "a.txt, line 3: 0 tabs"),
         ("weibo", {"a.txt": "甲\t乙\t丙\n"}, "a.txt, line 1: 2 tabs"),
         ("weibo", {"a_post": "甲\n乙\n", "a_response": "丙\n"}, "a_post, line 2: a_response has no such line"),
+        ("weibo", {"a.txt": '"甲"\t"乙"\n'}, "a.txt, line 1: its fields are in quotes"),
+        ("douban", {"a.txt": "甲\t" * 6 + "1.0\t乙"}, "field 7 is '1.0'"),
         ("weibo", {"a_post": "甲\n"}, "Put the other, a_response, beside it"),
         ("weibo", {"weibo.tar.gz": ""}, "weibo.tar.gz is an archive. Unpack it"),
         ("douban", {"a.txt": "甲\t乙\n"}, "a.txt, line 1: its 2 tab-separated field(s) are not Restoration"),

@@ -58,8 +58,9 @@ def open_corpus(path: Path, config: DataConfig) -> dict[str, Part]:
 
 
 def _wrong_line(file: TextFile, number: int, fields: list[str], expected: str) -> UserError:
+    labels = ", ".join(f"field {place} is {fields[place - 1][:12]!r}" for place in (1, 7) if place <= len(fields))
     return UserError(
-        f"{file}, line {number}: its {len(fields)} tab-separated field(s) are not {expected}. "
+        f"{file}, line {number}: its {len(fields)} tab-separated field(s) are not {expected} ({labels}). "
         "Mend the line, or read another layout with configs/custom.py."
     )
 

@@ -5,9 +5,11 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from jaxdialog.data.readers.parts import files_by_split, is_data
+from jaxdialog.data.readers.parts import Dropped, files_by_split, is_data
 from jaxdialog.data.text_files import TextFile, lines
 from jaxdialog.errors import UserError
+
+_HEADER = re.compile(r"(post|query|context|src|source)\W+(reply|response|trg|tgt|target)\W*", re.IGNORECASE)
 
 
 def sha256(file: Path) -> str:
@@ -35,11 +37,16 @@ def rows(file: TextFile, encoding: str) -> Iterator[tuple[int, list[str]]]:
     return ((number, line.split("\t")) for number, line in lines(file, encoding) if line.strip())
 
 
-def pairs(file: TextFile, encoding: str) -> Iterator[list[str]]:
+def pairs(file: TextFile, encoding: str, dropped: Dropped) -> Iterator[list[str]]:
     for number, fields in rows(file, encoding):
         if len(fields) != 2 and (len(fields) == 1 or "".join(fields[2:]).strip()):
             raise UserError(
                 f"{file}, line {number}: {len(fields) - 1} tabs, where a line is a post, one tab and its reply. "
                 "Mend the line, or read another layout with configs/custom.py."
             )
-        yield fields[:2]
+        if number == 1 and all(re.fullmatch('".*"', field) for field in fields[:2]):
+            raise UserError(f"{file}, line 1: its fields are in quotes. Save it without, or use configs/custom.py.")
+        if number < 10 and _HEADER.fullmatch("\t".join(fields).strip()):
+            dropped["header lines"] += 1
+        else:
+            yield fields[:2]

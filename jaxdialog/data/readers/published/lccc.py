@@ -18,6 +18,6 @@ def open_corpus(path: Path, config: DataConfig) -> dict[str, Part]:
         return Dialogue(unsegmented(strings(value, where)))
 
     def from_text(file: TextFile, dropped: Dropped) -> Iterator[Dialogue]:
-        return map(Dialogue, map(unsegmented, pairs(file, config.encoding)))
+        return map(Dialogue, map(unsegmented, pairs(file, config.encoding, dropped)))
 
     return parts_of(refuse_archives(data_files(path)), config.encoding, from_json, from_text)

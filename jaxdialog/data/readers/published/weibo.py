@@ -25,7 +25,7 @@ def _part(files: list[Path], encoding: str) -> Part:
 
     def read(dropped: Dropped) -> Iterator[Dialogue]:
         for first, *second in groups:
-            found = _aligned(first, second[0], encoding) if second else pairs(first, encoding)
+            found = _aligned(first, second[0], encoding) if second else pairs(first, encoding, dropped)
             yield from map(Dialogue, map(unsegmented, found))
 
     return Part([file for group in groups for file in group], read)
