@@ -1,17 +1,15 @@
 """JSON files that hold a whole corpus, often on one line of hundreds of megabytes, read a dialogue at a time."""
 
-import gzip
 import json
 import re
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import Any, cast
 
 from jaxdialog.data.cache import cached_folder
 from jaxdialog.data.readers.parts import SPLIT_NAMES, Dropped, Part, part_of, split_named_by
 from jaxdialog.data.readers.published.files import sha256
-from jaxdialog.data.text_files import MAX_LINE, TextFile
+from jaxdialog.data.text_files import MAX_LINE, TextFile, blocks, ending
 from jaxdialog.errors import UserError
 from jaxdialog.types import Dialogue
 
@@ -22,18 +20,18 @@ _LIST_OF_DIALOGUES = re.compile(r"\[\s*[\[{\]]")
 
 
 def is_json(file: TextFile) -> bool:
-    return file.name.lower().removesuffix(".gz").endswith((".json", ".jsonl"))
+    return ending(file) in (".json", ".jsonl")
 
 
 class _Scanner:
     """Walks the outer object and lists. The standard library parses each dialogue."""
 
-    def __init__(self, file: Path, stream: IO[str]) -> None:
-        self._file, self._stream, self._decode = file, stream, json.JSONDecoder().raw_decode
+    def __init__(self, file: Path, chunks: Iterator[str]) -> None:
+        self._file, self._chunks, self._decode = file, chunks, json.JSONDecoder().raw_decode
         self._text, self._at, self._line = "", 0, 1
 
     def _refill(self) -> bool:
-        chunk = self._stream.read(_CHUNK)
+        chunk = next(self._chunks, "")
         self._text, self._at = self._text[self._at :] + chunk, 0
         return bool(chunk)
 
@@ -101,14 +99,7 @@ class _Scanner:
 
 
 def _items(file: Path, encoding: str) -> Iterator[tuple[str, int, Any]]:
-    opener: Any = gzip.open if file.suffix.lower() == ".gz" else open
-    try:
-        with opener(file, "rt", encoding="utf-8-sig" if encoding == "utf-8" else encoding) as stream:
-            yield from _Scanner(file, stream).items()
-    except UnicodeError:
-        raise UserError(f"{file} is not {encoding} text. Name its encoding with --config.data.encoding.") from None
-    except (gzip.BadGzipFile, zlib.error, EOFError) as error:
-        raise UserError(f"{file} is damaged ({error}); get a new copy.") from None
+    return _Scanner(file, (text for _, text in blocks(file, encoding, _CHUNK))).items()
 
 
 def _keys(file: Path, encoding: str) -> list[str]:
