@@ -29,15 +29,14 @@ def train(requested: Config, workdir: Path) -> Prepared:
     mesh = make_mesh(requested.train.fsdp)
     run = RunFolder(workdir)
     with run.locked():
-        if run.exists:
+        if run.has_begun:
             prepared = prepare(run.resumed_config(requested), loading.run_tokenizer(run))
-            used = {split: prepared.stores[split].sha256 for split in ("train", "valid")}
-            run.require_same_data(used, requested.data.path)
+            run.require_same_data(prepared.data_sha256, requested.data.path)
             run.write_config(prepared.config)
         else:
             prepared = prepare(requested)
-            data = {split: store.sha256 for split, store in prepared.stores.items()}
-            run.create(requested, prepared.config, prepared.tokenizer.file_name, prepared.tokenizer.serialized, data)
+            tokenizer = prepared.tokenizer
+            run.create(requested, prepared.config, tokenizer.file_name, tokenizer.serialized, prepared.data_sha256)
         _train(prepared, run, mesh)
     return prepared
 
@@ -61,6 +60,8 @@ def _train(prepared: Prepared, run: RunFolder, mesh: jax.sharding.Mesh) -> None:
     if progress.step < steps and not loop.has_stopped_early(progress, config.train):
         trainer = build_trainer(config, steps, rows.row_length, mesh)
         _describe(prepared, trainer)
+        if (config.optimizer.warmup_steps or 0) > steps:
+            log.info("The run ends within optimizer.warmup_steps, so it never reaches its learning rate.")
         valid_rows = families.build_layout(config).rows(prepared.stores["valid"], config.data.targets)
         valid_batch_size = min(trainer.microbatch_size, math.ceil(len(valid_rows) / mesh.size)) * mesh.size
 
@@ -87,6 +88,8 @@ def _train(prepared: Prepared, run: RunFolder, mesh: jax.sharding.Mesh) -> None:
                 progress=progress,
             ).run(_restore(trainer, checkpoints, progress.step) if resuming else _start(trainer, prepared), batches)
 
+    if progress.step > steps:
+        log.info("Nothing to train: this run is already past the %d steps asked for.", steps)
     if loop.has_stopped_early(progress, config.train):
         log.info(
             "Stopped early at step %d: no gain in %d validations. To go on, give --config.train.patience=0.",

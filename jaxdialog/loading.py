@@ -10,6 +10,7 @@ import flax.linen as nn
 import jax
 
 from jaxdialog.config import FIELDS, Config
+from jaxdialog.console import log
 from jaxdialog.data.tokenizer import BytePairs, SentencePiece, Tokenizer, tokenizer_class
 from jaxdialog.errors import UserError
 from jaxdialog.families import build_model, param_shapes
@@ -32,7 +33,8 @@ class Source(NamedTuple):
     config: Config
     tokenizer: Tokenizer
     read_params: Callable[[], Params]  # in float32
-    run: RunFolder | None
+    run: RunFolder | None = None
+    step: int | None = None
 
 
 class LoadedModel(NamedTuple):
@@ -40,6 +42,7 @@ class LoadedModel(NamedTuple):
     tokenizer: Tokenizer
     model: nn.Module
     params: Params
+    step: int | None  # of a run's checkpoint
 
 
 def run_tokenizer(run: RunFolder) -> Tokenizer:
@@ -58,13 +61,15 @@ def _open_run(run: RunFolder, checkpoint: str) -> Source:
     step = checkpoints.find(checkpoint)
 
     def read_params() -> Params:
+        if step != (latest := checkpoints.steps()[-1]):
+            log.info("Using step %d of %s, whose latest is %d.", step, run.path, latest)
         place = functools.partial(
             jax.ShapeDtypeStruct, sharding=jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
         )
         shapes = jax.tree.map(lambda leaf: place(leaf.shape, leaf.dtype), param_shapes(build_model(config)))
         return checkpoints.restore(step, "params", shapes)
 
-    return Source(config, run_tokenizer(run), read_params, run)
+    return Source(config, run_tokenizer(run), read_params, run, step)
 
 
 def _open_hugging_face(name: str, checkpoint: str) -> Source:
@@ -89,7 +94,7 @@ def _open_hugging_face(name: str, checkpoint: str) -> Source:
         shapes = param_shapes(build_model(config))
         return gpt2.import_params(hugging_face.read_tensors(folder), shapes, settings["model.layers"], name)
 
-    return Source(config, tokenizer, read_params, None)
+    return Source(config, tokenizer, read_params)
 
 
 def _own_tokenizer(folder: Path, own: dict[str, Any]) -> Tokenizer:
@@ -107,7 +112,9 @@ def load_weights(source: Source, dtype: str | None = None) -> LoadedModel:
     def place(path: tuple, leaf: jax.Array) -> jax.Array:
         return jax.device_put(leaf.astype(model.dtype) if path[-1].key in ("kernel", "token_table") else leaf)
 
-    return LoadedModel(config, source.tokenizer, model, jax.tree.map_with_path(place, source.read_params()))
+    return LoadedModel(
+        config, source.tokenizer, model, jax.tree.map_with_path(place, source.read_params()), source.step
+    )
 
 
 def load_model(name: str, checkpoint: str = "best", dtype: str | None = None) -> LoadedModel:

@@ -29,6 +29,10 @@ class Prepared(NamedTuple):
     dropped: dict[str, int]
     source: Source | None  # init_from, if it had to be opened
 
+    @property
+    def data_sha256(self) -> dict[str, str]:
+        return {split: store.sha256 for split, store in self.stores.items()}
+
 
 def total_steps(config: Config, rows: PackedRows) -> int:
     return config.train.steps or math.ceil(config.train.epochs * len(rows) / config.train.batch_size)

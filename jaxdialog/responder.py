@@ -8,6 +8,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from jaxdialog.console import log
 from jaxdialog.data.corpus import without_blanks
 from jaxdialog.decoding.options import Options
 from jaxdialog.decoding.pool import bucket
@@ -46,24 +47,30 @@ class Responder:
         self, contexts: Iterable[Dialogue], options: Options, on_finish: Callable[[], None] = lambda: None
     ) -> Iterator[list[Reply]]:
         """Each context's candidates, best first, in the order of the contexts."""
-        contexts, done = iter(contexts), 0
+        contexts, done, unfinished = iter(contexts), 0, 0
+        if (room := self._context_room(options.max_tokens)) < self._layout.max_context:
+            log.info("max_tokens leaves %d tokens for the context, instead of %d.", room, self._layout.max_context)
         while window := list(itertools.islice(contexts, CONTEXTS_AT_ONCE)):
             ranked = {}
             for index, candidates in self.scheduler.decode(self.prompts(window, options.max_tokens), options, done):
                 ranked[index] = self.rank(candidates, options)
+                unfinished += not ranked[index][0].ended
                 on_finish()
             yield from map(ranked.__getitem__, range(len(window)))
             done += len(window)
+        if unfinished:
+            log.info("%s: %d of %d replies were cut at the length limit.", options.decoder.name, unfinished, done)
 
-    def prompts(self, contexts: Sequence[Dialogue], max_tokens: int | None = None) -> list[list[int]]:
+    def _context_room(self, max_tokens: int | None) -> int:
         """The reply keeps its whole budget: the context gives way."""
         positions = self.config.model.positions or 0
         room = positions - (max_tokens or self._layout.max_reply)
         if room < 2:
-            raise UserError(
-                f"max_tokens is {max_tokens}, but this model has {positions} positions; {positions - 2} is the most."
-            )
-        layout = dataclasses.replace(self._layout, max_context=min(self._layout.max_context, room))
+            raise UserError(f"max_tokens is {max_tokens}, but this model has room for {positions - 2} at most.")
+        return min(self._layout.max_context, room)
+
+    def prompts(self, contexts: Sequence[Dialogue], max_tokens: int | None = None) -> list[list[int]]:
+        layout = dataclasses.replace(self._layout, max_context=self._context_room(max_tokens))
         # A persona is one turn. Each turn takes at least two tokens, so older ones than these cannot fit.
         texts = [
             (" ".join(without_blanks(context.persona)), *without_blanks(context.turns)[-layout.max_context :])

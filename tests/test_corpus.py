@@ -1,9 +1,11 @@
+import hashlib
 import json
 import shutil
 import zipfile
 
+import numpy as np
 import pytest
-from support import DIALOGUES, Letters, write_lines, write_splits
+from support import DIALOGUES, Letters, letter_store, write_lines, write_splits
 
 from jaxdialog.config import DataConfig
 from jaxdialog.data import store, text_files
@@ -11,6 +13,7 @@ from jaxdialog.data.concatenated import ConcatenatedLayout
 from jaxdialog.data.corpus import Corpus
 from jaxdialog.data.tokenizer import SentencePiece
 from jaxdialog.errors import UserError
+from jaxdialog.types import Dialogue
 
 TWENTY = [[f"Question {index}?", f"Answer {index}."] for index in range(20)]
 BYTES = SentencePiece.train(["a"], "char", 300)
@@ -158,3 +161,21 @@ def test_real_dailydialog_has_its_published_counts_round_trips_and_packs_tightly
     raw = zipfile.Path(corpora / "dailydialog/test.zip", "test/dialogues_test.txt").read_text(encoding="utf-8")
     assert [" __eou__ ".join(d.turns) + " __eou__" for d in stores["test"].dialogues()] == raw.splitlines()
     assert ConcatenatedLayout(300, 64).rows(stores["train"], "all", training=True).padding_share < 0.03
+
+
+def test_the_digest_by_which_run_folders_know_their_data_never_changes():
+    """Worked from the format. If it moves, every stored run will be told that its data has changed."""
+    arrays = [
+        np.uint16(list(b"p|ab|c|d|e|")),
+        np.int64([0, 2, 5, 7, 9, 11]),
+        np.uint8([2, 0, 1, 0, 1]),
+        np.int64([0, 3, 5]),
+    ]
+    expected = hashlib.sha256(b"[0, 2]" + b"".join(hashlib.sha256(array.tobytes()).digest() for array in arrays))
+    assert letter_store([Dialogue(("ab", "c"), ("p",)), Dialogue(("d", "e"))]).sha256 == expected.hexdigest()
+
+
+def test_the_same_dialogues_are_held_out_in_every_release(tmp_path):
+    order = sorted(range(20), key=lambda n: hashlib.blake2b(f"question{n}".encode(), digest_size=8).digest())
+    splits = contents(write_lines(tmp_path / "a.jsonl", TWENTY))
+    assert splits["valid"] + splits["test"] == [TWENTY[order[0]], TWENTY[order[1]]]

@@ -18,7 +18,7 @@ REQUESTS = [{"id": index, "context": turns[:-1]} for index, turns in enumerate(D
 
 @pytest.fixture(scope="module")
 def teacher_forced(learnt_run):
-    _, tokenizer, model, params = load_model(str(learnt_run))
+    _, tokenizer, model, params, _ = load_model(str(learnt_run))
 
     def score(turns):
         *context, reply = ([*ids, tokenizer.marker] for ids in tokenizer.encode(turns))
@@ -97,12 +97,21 @@ def test_a_bad_line_is_named_before_the_model_is_opened_and_the_old_output_stays
     assert read_lines(output) == [1]
 
 
-def test_decode_never_overwrites_what_it_reads(learnt_run, tmp_path, refusal):
+def test_other_fields_pass_through_and_cuts_are_reported(learnt_run, tmp_path, succeeds):
+    (tmp_path / "in.jsonl").write_text('{"context": ["Hello there!"], "name": "cut \\ud83d"}')
+    flags = ["decode", f"--model={learnt_run}", f"--input={tmp_path / 'in.jsonl'}"]
+    result = succeeds(*flags, "--max_tokens=1")
+    assert json.loads(result.out)["name"] == "cut \ud83d" and "1 of 1 replies were cut" in result.err
+    assert "leaves 28 tokens for the context" in succeeds(*flags, "--max_tokens=100").err
+
+
+def test_decode_never_overwrites_what_it_reads(learnt_run, tmp_path, refusal, monkeypatch):
+    monkeypatch.setenv("HOME", str(learnt_run.parent))
     source = write_lines(tmp_path / "in.jsonl", REQUESTS)
     (tmp_path / "link").symlink_to(source)
     for flags in (
         [f"--input={source}", f"--output={tmp_path / 'link'}"],
-        [f"--input={source}", f"--output={learnt_run / 'run.json'}"],
+        [f"--input={source}", "--model=~/run", "--output=~/run/run.json"],
         ["--split=test", f"--output={learnt_run.parent / 'data/test.jsonl'}"],
     ):
         assert "would overwrite" in refusal("decode", f"--model={learnt_run}", *flags)
@@ -141,6 +150,14 @@ def test_evaluate_gives_the_teacher_forced_perplexity_and_the_scorers_table(
 
 def test_evaluate_refuses_a_key_that_it_would_ignore(learnt_run, refusal):
     assert "model.layers has no effect" in refusal("evaluate", f"--model={learnt_run}", "--config.model.layers=1")
+    for flag in ("--output=kept.jsonl", "--min_tokens=3"):
+        assert "decodes nothing" in refusal("evaluate", f"--model={learnt_run}", "--decoder=none", flag)
+
+
+def test_the_temperature_goes_to_the_rows_that_sample(learnt_run, succeeds):
+    flags = [f"--model={learnt_run}", "--decoder=greedy", "--decoder=topp:1", "--temperature=5", "--json"]
+    greedy, hot = json.loads(succeeds("evaluate", *flags).out)["rows"]
+    assert greedy["b1"] == 100 > hot["b1"]
 
 
 def test_help_and_score_do_not_import_jax():

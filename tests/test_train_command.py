@@ -70,11 +70,14 @@ def test_other_settings_are_refused_by_name_and_nothing_is_touched(run, data, re
 
 
 def test_moved_or_resaved_data_resumes_but_other_data_is_refused(run, data, succeeds, refusal):
+    (run / "metrics.jsonl").write_text((run / "metrics.jsonl").read_text() + "\n")
     (data / "train.jsonl").write_bytes((data / "train.jsonl").read_bytes().replace(b"\n", b"\r\n"))
     assert "Resuming from step 300" in succeeds("train", *tiny_flags(data, run, {"train.steps": 301})).err
     write_lines(data / "train.jsonl", DIALOGUES[1:])
     assert "The train data in" in refusal("train", *tiny_flags(data, run, {"train.steps": 302}))
+    write_lines(data / "train.jsonl", DIALOGUES)
     write_lines(data / "test.jsonl", DIALOGUES[1:])
+    assert "The test data in" in refusal("train", *tiny_flags(data, run, {"train.steps": 302}))
     assert "The test data in" in refusal("evaluate", f"--model={run}")
 
 
@@ -114,8 +117,24 @@ def test_a_damaged_checkpoint_is_named(run, refusal):
 
 def test_a_folder_of_other_files_is_refused(data, refusal):
     before = snapshot(data)
-    assert "files that are not a run's" in refusal("train", *tiny_flags(data, data))
+    assert "has no run.json, but holds other files" in refusal("train", *tiny_flags(data, data))
     assert snapshot(data) == before and not (data / "run.lock").exists()
+
+
+def test_checkpoints_without_their_run_json_are_never_taken_over(run, data, refusal):
+    (run / "run.json").unlink()
+    (run / "run.lock").touch()
+    assert "has no run.json" in refusal("train", *tiny_flags(data, run, {"model.heads": 4}))
+
+
+def test_running_out_of_memory_is_one_line_and_does_not_block_the_corrected_command(
+    data, tmp_path, command, succeeds, monkeypatch
+):
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "fresh_state", lambda *_: jax.numpy.zeros(2**60, "int8").block_until_ready())
+        result = command("train", *tiny_flags(data, tmp_path / "run", {"model.ffn_width": 64}))
+    assert result.status == 1 and "out of memory" in result.err.splitlines()[-1]
+    succeeds("train", *tiny_flags(data, tmp_path / "run"))
 
 
 def test_fine_tuning_takes_weights_and_tokenizer_but_a_new_optimiser(run, tmp_path, succeeds, refusal):
@@ -169,6 +188,7 @@ def test_a_nan_stops_the_run_and_is_never_saved(data, tmp_path, command, monkeyp
     assert result.status == 1 and "not finite" in result.err and "step 4 is intact" in result.err
     assert Checkpoints(run).steps() == [0, 4] and all(np.isfinite(array).all() for array in saved_arrays(run, 4))
     assert "NaN" not in (run / "metrics.jsonl").read_text()
+    assert Checkpoints(run).find("best") == 4  # step 0 has beaten nothing
 
 
 @pytest.mark.parametrize(
@@ -193,6 +213,8 @@ def test_a_nan_stops_the_run_and_is_never_saved(data, tmp_path, command, monkeyp
         ("--config.init_from=runs/none", "There is no folder runs/none"),
         ("--config=configs/dailydailog.py", "did you mean configs/dailydialog.py?"),
         ("--config=configs/demo.py:smal", "did you mean small?"),
+        ("--workdir=gs://bucket/run", "is an address"),
+        ("--config.data.weights=3", "data.weights mixes"),
         ("--work=x", "unrecognized arguments"),
     ],
 )

@@ -3,6 +3,7 @@
 import argparse
 import io
 import os
+import re
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -64,6 +65,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except OSError as error:
         place = f"{error.filename}: " if error.filename else ""
         return _fail(f"Error: {place}{error.strerror or error}. Put that right and run the same command.", 1)
+    except (MemoryError, RuntimeError) as error:  # JAX's errors are RuntimeErrors
+        if isinstance(error, RuntimeError) and not re.search("RESOURCE_EXHAUSTED|Out of memory", str(error)):
+            raise
+        return _fail(
+            "Error: out of memory. To train, lower train.microbatch_size, raise train.fsdp or take a smaller variant; "
+            "to decode, narrow the beam or lower --best_of.",
+            1,
+        )
     return 0
 
 

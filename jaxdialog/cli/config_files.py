@@ -66,6 +66,8 @@ def load_config(flag: str, overrides: Mapping[str, Any]) -> NamedConfig:
             raise UserError(f"{key} cannot be set: the tokenizer comes from init_from={config.init_from}.")
     if "train.epochs" in overrides and config.train.steps is not None:
         raise UserError("train.steps and train.epochs both set the run's length; give one, or train.steps=none.")
+    if "optimizer.warmup_share" in overrides and config.optimizer.warmup_steps is not None:
+        raise UserError("optimizer.warmup_steps and optimizer.warmup_share both set the warm-up; give one.")
     defaults = [parameter.default for parameter in inspect.signature(get_config).parameters.values()]
     variant = variant or next((default for default in defaults if isinstance(default, str)), "")
     return NamedConfig(config, f"{file.stem}-{variant}" if variant else file.stem)

@@ -56,13 +56,13 @@ def _requests(file: Path) -> Iterator[Request]:
 
 
 def _decode_file(flags: argparse.Namespace, options: Options) -> None:
-    file = Path("/dev/stdin" if flags.input == "-" else flags.input).expanduser()
+    file = shared_flags.path("/dev/stdin" if flags.input == "-" else flags.input)
     # Every line is checked before any is decoded. A file is read twice for that; a pipe has to be held.
     held = None if file.is_file() and flags.input != "-" else list(_requests(file))
     total = sum(1 for _ in _requests(file)) if held is None else len(held)
     requests: Iterable[Request] = _requests(file) if held is None else held
 
-    with output_file(flags.output or "-", [file, *Path(flags.model).glob("*")]) as stream:
+    with output_file(flags, [file]) as stream:
         from jaxdialog import loading, runtime
         from jaxdialog.responder import Responder
 
@@ -71,5 +71,5 @@ def _decode_file(flags: argparse.Namespace, options: Options) -> None:
         records, contexts = itertools.tee(requests)
         with progress_bar("Decoding", total) as update:
             ranked = responder.respond((context for _, context in contexts), options, lambda: update(advance=1))
-            for (record, _), (best, *_) in zip(records, ranked, strict=True):
+            for (best, *_), (record, _) in zip(ranked, records, strict=True):
                 write_json_line(stream, record | {"response": best.text, "score": best.score})

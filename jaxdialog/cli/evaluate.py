@@ -3,6 +3,8 @@
 import argparse
 
 from jaxdialog.cli import flags as shared_flags
+from jaxdialog.decoding.options import Decoder, Options
+from jaxdialog.errors import UserError
 from jaxdialog.types import SPLITS
 
 
@@ -21,7 +23,13 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
-    options = [shared_flags.decoding_options(flags, name) for name in flags.decoder or ["greedy"] if name != "none"]
+    decoders = [Decoder.parse(name) for name in flags.decoder or ["greedy"] if name != "none"]
+    keywords, greedy = shared_flags.decoding_keywords(flags), Decoder.parse("greedy")
+    if not decoders and (flags.output or flags.turns or Options(greedy, **keywords) != Options(greedy)):
+        raise UserError("--decoder=none decodes nothing; leave out --output, --turns and the decoding options.")
+    # In a table that has sampled rows, the temperature is theirs.
+    for_search = keywords | ({"temperature": 1.0} if any(decoder.samples for decoder in decoders) else {})
+    options = [Options(decoder, **(keywords if decoder.samples else for_search)) for decoder in decoders]
 
     from jaxdialog.cli import split_report
 

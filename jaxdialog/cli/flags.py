@@ -9,8 +9,16 @@ from jaxdialog.config import DTYPES
 from jaxdialog.data.text_files import lines
 from jaxdialog.decoding.options import Decoder, Options
 from jaxdialog.decoding.ranking import RANKERS
+from jaxdialog.errors import UserError
 
 DECODERS_HELP = "greedy, beam:N, topk:K, topp:P or topk:K,topp:P"
+
+
+def path(text: str) -> Path:
+    """The shell leaves a ~ after = as it is."""
+    if "://" in text:
+        raise UserError(f"{text} is an address; give a path on this machine.")
+    return Path(text).expanduser()
 
 
 def add_config(parser: argparse.ArgumentParser) -> None:
@@ -59,7 +67,7 @@ def add_decoding(parser: argparse.ArgumentParser) -> None:
         "--repetition_penalty", type=float, default=1.0, metavar="R", help="divides a repeated token's probability"
     )
     parser.add_argument("--no_repeat_ngram", type=int, default=0, metavar="N", help="no N tokens come twice in a reply")
-    parser.add_argument("--blocked_words", type=Path, metavar="FILE", help="words or phrases never to say, one a line")
+    parser.add_argument("--blocked_words", type=path, metavar="FILE", help="words or phrases never to say, one a line")
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:

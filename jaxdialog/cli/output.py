@@ -1,5 +1,6 @@
 """Tables and files of results."""
 
+import argparse
 import contextlib
 import json
 import re
@@ -8,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
+from jaxdialog.cli import flags as shared_flags
 from jaxdialog.errors import UserError
 from jaxdialog.metrics.paper import COLUMNS
 from jaxdialog.storage.files import replacing
@@ -40,13 +42,32 @@ def one_line(text: str) -> str:
 
 
 def write_json_line(stream: IO[str], value: Any) -> None:
-    stream.write(json.dumps(value, ensure_ascii=False) + "\n")
+    """Half of a surrogate pair, in a field that only passes through, goes back to being an escape."""
+    stream.write(json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace").decode() + "\n")
+
+
+def _read_files(flags: argparse.Namespace) -> list[Path]:
+    model = Path(flags.model).expanduser()
+    patterns = (
+        "run.*",
+        "config.json",
+        "metrics.jsonl",
+        "checkpoints/**/*",
+        "tokenizer*",
+        "vocab.json",
+        "merges.txt",
+        "model*",
+    )
+    return [file for pattern in patterns for file in model.glob(pattern)] + [flags.blocked_words] * bool(
+        flags.blocked_words
+    )
 
 
 @contextlib.contextmanager
-def output_file(name: str, inputs: Sequence[Path]) -> Iterator[IO[str]]:
-    """`-` is standard output. A file appears only when it is complete, and never in place of an input."""
-    file = Path(name).expanduser()
+def output_file(flags: argparse.Namespace, data: Sequence[Path]) -> Iterator[IO[str]]:
+    """--output, or else standard output. A file appears only when it is complete, and never in place of an input."""
+    name = flags.output or "-"
+    file, inputs = shared_flags.path(name), [*data, *_read_files(flags)]
     if name == "-":
         yield sys.stdout
     elif file.is_dir() or not file.parent.is_dir():

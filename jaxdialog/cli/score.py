@@ -2,7 +2,6 @@
 
 import argparse
 import json
-from pathlib import Path
 
 from jaxdialog.cli import flags as shared_flags
 from jaxdialog.cli.output import print_table
@@ -13,9 +12,14 @@ from jaxdialog.metrics import paper
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--hyp", required=True, type=Path, metavar="FILE", help="one reply a line")
+    parser.add_argument("--hyp", required=True, type=shared_flags.path, metavar="FILE", help="one reply a line")
     parser.add_argument(
-        "--ref", required=True, type=Path, action="append", metavar="FILE", help="one reference a line; repeat for more"
+        "--ref",
+        required=True,
+        type=shared_flags.path,
+        action="append",
+        metavar="FILE",
+        help="one reference a line; repeat for more",
     )
     parser.add_argument(
         "--unit",

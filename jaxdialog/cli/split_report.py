@@ -5,7 +5,6 @@ import contextlib
 import json
 import random
 from collections.abc import Sequence
-from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from jaxdialog import evaluation, loading, runtime
@@ -33,11 +32,10 @@ def run(flags: argparse.Namespace, options: Sequence[Options], with_perplexity: 
     runtime.tune_process()
     source = loading.open_source(flags.model, flags.checkpoint)
     config = _with_chosen_data(source, flags)
-    if options and config.data.is_documents and (flags.decoder or not with_perplexity):
+    if options and config.data.is_documents and (flags.decoder or flags.output or flags.turns):
         raise UserError("Documents have no replies to decode; measure them with `jaxdialog evaluate` and no --decoder.")
     corpus = Corpus(config.data)
-    inputs = [*corpus.paths, *Path(flags.model).glob("*")]
-    with output_file(flags.output, inputs) if flags.output else contextlib.nullcontext() as stream:
+    with output_file(flags, corpus.paths) if flags.output else contextlib.nullcontext() as stream:
         stores = corpus.stores(source.tokenizer)
         if source.run and not flags.config:
             # Changed data splits differently, which could put dialogues that were trained on into test.
@@ -76,7 +74,13 @@ def measure(
 ) -> Report:
     responder, examples = Responder(loaded), evaluation.examples(store, turns, loaded.config.data.references)
     decoded = [evaluation.decode(responder, examples, each) for each in options if not loaded.config.data.is_documents]
-    summary = {"split": split, "turns": turns, "unit": loaded.config.data.unit, "examples": len(examples)}
+    summary = {
+        "step": loaded.step,
+        "split": split,
+        "turns": turns,
+        "unit": loaded.config.data.unit,
+        "examples": len(examples),
+    }
     if with_perplexity:
         summary |= evaluation.likelihood(loaded, store)
     summary["rows"] = [{"decoder": each.options.decoder.name} | each.scores for each in decoded]

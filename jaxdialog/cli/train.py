@@ -10,14 +10,16 @@ from jaxdialog.decoding.options import Decoder, Options
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     shared_flags.add_config(parser)
-    parser.add_argument("--workdir", type=Path, metavar="RUN", help="the run folder (default: runs/CONFIG-VARIANT)")
+    parser.add_argument(
+        "--workdir", type=shared_flags.path, metavar="RUN", help="the run folder (default: runs/CONFIG-VARIANT)"
+    )
     shared_flags.add_json(parser)
 
 
 def run(flags: argparse.Namespace) -> None:
     config, name = load_config(flags.config, flags.overrides)
-    options = [Options(Decoder.parse(decoder), seed=config.seed) for decoder in config.report.decoders.split()]
-    workdir = (flags.workdir or Path("runs") / name).expanduser()
+    options = [Options(Decoder.parse(decoder)) for decoder in config.report.decoders.split()]
+    workdir = flags.workdir or Path("runs") / name
 
     from jaxdialog import experiment, loading, runtime
     from jaxdialog.cli import split_report

@@ -66,6 +66,8 @@ class Corpus:
             raise UserError(f"There is no data.format {config.format}; {suggestion(config.format, READERS)}")
         if (config.columns or config.speaker) and config.format not in custom.READERS:
             raise UserError(f"data.columns and data.speaker are for your own logs, not data.format={config.format}.")
+        if config.weights and not config.is_documents:
+            raise UserError("data.weights mixes the sources of pre-training; leave it out for dialogues.")
         if not config.path:
             raise UserError("data.path is not set. Give the data with --config.data.path=PATH.")
         self._config, self.weights = config, config.source_weights()

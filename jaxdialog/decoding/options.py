@@ -65,7 +65,7 @@ _RULES: dict[str, tuple[Any, Rule]] = {
 
 @dataclass(frozen=True)
 class Options:
-    """An option that means nothing to its decoder is refused, never ignored."""
+    """An option that its decoder cannot honour is refused. Any decoder takes a seed."""
 
     decoder: Decoder
     best_of: int = 1

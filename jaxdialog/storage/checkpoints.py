@@ -38,7 +38,10 @@ class Checkpoints:
         steps = self.steps()
         if not steps:
             raise UserError(f"{self._run} has no checkpoint yet; train it first.")
-        named = {"best": self.progress().best_step, "latest": steps[-1]}
+        progress = self.progress()
+        # Step 0 is the best only if it has beaten another; a run stopped before its next validation has no other score.
+        is_contested = progress.best_step > 0 or progress.stale_validations > 0
+        named = {"best": progress.best_step if is_contested else steps[-1], "latest": steps[-1]}
         step = named.get(which, int(which) if which.isdecimal() else None)
         if step is None or step not in steps:
             raise UserError(f"{self._run} has no checkpoint {which}; choose best, latest or one of the steps {steps}.")

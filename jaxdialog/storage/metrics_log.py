@@ -11,15 +11,26 @@ from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.proto.summary_pb2 import Summary
 from tensorboardX.record_writer import RecordWriter
 
+from jaxdialog.errors import UserError
 from jaxdialog.storage.files import replacing
+
+
+def _read(file: Path) -> Iterator[dict[str, Any]]:
+    """What follows the last line break is a line that was cut short."""
+    for number, text in enumerate(file.read_bytes().split(b"\n")[:-1] if file.exists() else [], 1):
+        if text.strip():
+            try:
+                line = json.loads(text)
+                yield line | {"step": int(line["step"]), "time": float(line["time"])}
+            except (ValueError, LookupError, TypeError):
+                raise UserError(f"{file}, line {number}: not a line that training wrote; remove it.") from None
 
 
 @contextlib.contextmanager
 def metrics_log(run: Path, last_kept_step: int) -> Iterator[Callable[[dict[str, Any]], None]]:
     """Yields a function that appends a line. Lines past the checkpoint are dropped first: their steps come again."""
     file = run / "metrics.jsonl"
-    whole_lines = file.read_text().split("\n")[:-1] if file.exists() else []
-    kept = [line for line in map(json.loads, whole_lines) if line["step"] <= last_kept_step]
+    kept = [line for line in _read(file) if line["step"] <= last_kept_step]
     with replacing(file, "w") as stream:
         stream.writelines(json.dumps(line) + "\n" for line in kept)
 

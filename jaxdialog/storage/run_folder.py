@@ -17,6 +17,7 @@ from jaxdialog.version import __version__
 
 FORMAT_VERSION = 1
 _LOCK = "run.lock"
+_FIRST_FILES = {_LOCK, "config.json", "tokenizer.model", "tokenizer.json"}  # what a start writes before run.json
 _ELSEWHERE = "or start a new run with --workdir=ANOTHER_FOLDER."
 
 
@@ -26,8 +27,13 @@ class RunFolder:
 
     @property
     def exists(self) -> bool:
-        """run.json is written last, so a folder without it holds nothing to lose."""
         return (self.path / "run.json").is_file()
+
+    @property
+    def has_begun(self) -> bool:
+        """A start that failed before its first line and checkpoint leaves nothing to lose, or to be mixed with."""
+        log = self.path / "metrics.jsonl"
+        return self.exists and (any(self.path.glob("checkpoints/*")) or (log.exists() and log.stat().st_size > 0))
 
     def _manifest(self) -> dict[str, Any]:
         manifest = read_json(self.path / "run.json")
@@ -44,8 +50,9 @@ class RunFolder:
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"{self.path} is a file; give a folder with --workdir.")
         self.path.mkdir(parents=True, exist_ok=True)
-        if not self.exists and not (self.path / _LOCK).exists() and any(self.path.iterdir()):
-            raise UserError(f"{self.path} holds files that are not a run's; empty it {_ELSEWHERE}")
+        names = {file.name for file in self.path.iterdir() if not file.name.endswith(".partial")}
+        if names and not self.exists and not (_LOCK in names and names <= _FIRST_FILES):
+            raise UserError(f"{self.path} has no run.json, but holds other files; empty it {_ELSEWHERE}")
         lock = filelock.FileLock(self.path / _LOCK, timeout=0)
         try:
             lock.acquire()

@@ -45,13 +45,13 @@ class Loop:
                 if self.progress.best_nll is None:
                     self._close_step(state, {}, validate=True, save=True)
                 while self.progress.step < self.total_steps and not has_stopped_early(self.progress, self.config):
+                    if signals and self._saved_step == self.progress.step:
+                        break
                     state, result = self._steps_until_due(state, batches, signals)
                     validate = self._is_due(self.progress.step, self.validate_every)
                     logs = validate or self._is_due(self.progress.step, self.config.log_every)
                     save = bool(signals) or self._is_due(self.progress.step, self.config.save_every)
                     self._close_step(state, self._training_line(result) if logs else {}, validate, save)
-                    if signals and self._saved_step == self.progress.step:
-                        break
             finally:
                 self.wait_for_save()
         if signals:
@@ -116,6 +116,7 @@ class Loop:
         step = self.progress.step
         if validate or save:
             # A step's own loss predates its update, so weights are tried on at least one batch before they are saved.
+            self._update_bar(status="validating" if validate else "saving")
             valid = self.validate(state.params, None if validate else 1)
             self._require_finite(step, valid.nll)
         if validate:
