@@ -1,0 +1,130 @@
+"""The routes, and the server that runs them."""
+
+import asyncio
+import base64
+import dataclasses
+import hashlib
+import socket
+import time
+from importlib import resources
+from typing import Any
+
+import uvicorn
+from fastapi import Depends, FastAPI, Request, Response
+from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import HTMLResponse, JSONResponse, StreamingResponse
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from jaxdialog.chatbot import Chatbot
+from jaxdialog.decoding.pool import Job
+from jaxdialog.errors import UserError
+from jaxdialog.serving.access import Access
+from jaxdialog.serving.completions import Completion, error_body
+from jaxdialog.serving.protocol import MOST_BODY_BYTES, ChatRequest, Refusal
+from jaxdialog.serving.worker import Ticket, Worker, warm_up
+
+
+class Server(uvicorn.Server):
+    """`defaults` are keywords of `Chatbot.options`, and `capacity` is the most replies in progress or waiting."""
+
+    def __init__(self, chatbot: Chatbot, name: str, defaults: dict[str, Any], access: Access, capacity: int) -> None:
+        self._chatbot, self._name, self._defaults, self._access = chatbot, name, defaults, access
+        self._worker, self._page = Worker(chatbot, capacity), _page()
+        self._watchers: set[asyncio.Task[None]] = set()  # the event loop holds tasks only weakly
+
+        job = chatbot.job(["Hello"], [], chatbot.options(**defaults))
+        warm_up(chatbot, job)
+        shown = dataclasses.asdict(job.options) | {"max_tokens": job.max_tokens, "seed": defaults.get("seed")}
+        del shown["blocked_words"]
+        self._card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "jaxdialog"}
+        self._card["defaults"] = shown
+
+        app = FastAPI(openapi_url=None, dependencies=[Depends(self._check)])
+        app.get("/")(self._show_page)
+        app.get("/v1/models")(self._models)
+        app.post("/v1/chat/completions")(self._complete)
+        for kind in (UserError, HTTPException, ClientDisconnect, Exception):
+            app.exception_handler(kind)(_refuse)
+        super().__init__(uvicorn.Config(app, log_level="error", lifespan="off", ws="none", timeout_graceful_shutdown=5))
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        self._worker.start()
+        await super().startup(sockets)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._worker.close()
+        await super().shutdown(sockets)
+
+    async def _check(self, request: Request) -> None:
+        self._access.check(request.headers, needs_key=request.scope["path"] != "/")
+
+    async def _show_page(self) -> Response:
+        return HTMLResponse(self._page[0], headers=self._page[1])
+
+    async def _models(self) -> Response:
+        return JSONResponse({"object": "list", "data": [self._card]})
+
+    async def _complete(self, request: Request) -> Response:
+        asked, jobs = await run_in_threadpool(self._prepare, await _body(request))
+        ticket = self._worker.submit(jobs, asked.stop or (), bool(asked.stream), bool(asked.candidates))
+        watcher = asyncio.create_task(_close_on_disconnect(request, ticket))
+        self._watchers.add(watcher)
+        watcher.add_done_callback(self._watchers.discard)
+        completion = Completion(self._name, asked, ticket)
+        if not asked.stream:
+            return JSONResponse(await completion.whole())
+        headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
+        return StreamingResponse(completion.events(await anext(ticket)), 200, headers, "text/event-stream")
+
+    def _prepare(self, body: bytes) -> tuple[ChatRequest, list[Job]]:
+        asked = ChatRequest.parse(body)
+        job = self._chatbot.job(asked.turns, asked.persona, self._chatbot.options(**asked.keywords(self._defaults)))
+        return asked, [dataclasses.replace(job, example=choice) for choice in range(asked.n or 1)]
+
+
+async def _body(request: Request) -> bytes:
+    # A form on another site cannot send this type, and a script there would have to ask us first.
+    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+        raise Refusal(415, "The body must be JSON; send the header Content-Type: application/json.")
+    too_large = Refusal(413, f"The body is over the limit of {MOST_BODY_BYTES:,} bytes; send fewer messages.")
+    if int(request.headers.get("content-length", 0)) > MOST_BODY_BYTES:
+        raise too_large
+    body = bytearray()
+    async for part in request.stream():
+        body += part
+        if len(body) > MOST_BODY_BYTES:
+            raise too_large
+    return bytes(body)
+
+
+async def _close_on_disconnect(request: Request, ticket: Ticket) -> None:
+    """The same message comes when the response has been sent, so no ticket outlives its request."""
+    while (await request.receive())["type"] != "http.disconnect":
+        pass
+    ticket.close()
+
+
+async def _refuse(_: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        error = Refusal(error.status_code, f"{error.detail}; use POST /v1/chat/completions or GET /v1/models.")
+    elif not isinstance(error, UserError):
+        error = Refusal(500, "The request failed; the server's log has the cause.")
+    status = getattr(error, "status", 400)
+    headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(status)
+    return JSONResponse(error_body(error), status, headers)
+
+
+def _page() -> tuple[str, dict[str, str]]:
+    """One document, whose policy lets only its own style and script run, and lets them talk only to this server."""
+    folder = resources.files(__package__)
+    html = (folder / "page.html").read_text(encoding="utf-8")
+    policy = (
+        "default-src 'none'; connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; "
+        "frame-ancestors 'none'"
+    )
+    for tag, file in (("style", "page.css"), ("script", "page.js")):
+        source = (folder / file).read_text(encoding="utf-8")
+        html = html.replace(f"<{tag}></{tag}>", f"<{tag}>{source}</{tag}>")
+        policy += f"; {tag}-src 'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
+    return html, {"Content-Security-Policy": policy, "X-Content-Type-Options": "nosniff", "Cache-Control": "no-store"}
