@@ -362,3 +362,15 @@ def test_jobs_that_come_and_go_between_steps_get_what_they_would_alone():
         ((_, alone),) = ENGINE.decode([job.prompt], job.options)
         assert [each.tokens for each in candidates] == [each.tokens for each in alone]
         assert candidates[0].tokens[: len(partial.get(job, []))] == partial.get(job, [])
+
+
+def test_a_steady_stream_of_one_kind_of_job_does_not_starve_another(monkeypatch):
+    monkeypatch.setattr("jaxdialog.decoding.scheduler.MOST_ACTIVE_POOLS", 1)
+    engine, greedy = scripted(script()), Options(Decoder.parse("greedy"))
+    queue, other, finished = Queue(engine), engine.job([0, END], Options(Decoder.parse("beam:3"))), []
+    for step in range(3 * LENGTH):
+        queue.submit(engine.job([0, END], greedy))  # it never ends early, so its pool is never empty
+        if step == 1:
+            queue.submit(other)
+        finished += [job for job, _, candidates in queue.advance() if candidates]
+    assert other in finished

@@ -8,19 +8,14 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from jaxdialog.cli import decode, evaluate, export, inspect, score, train
+from jaxdialog.cli import decode, evaluate, export, inspect, score, serve, train
 from jaxdialog.cli.config_files import split_overrides
 from jaxdialog.console import show_messages
 from jaxdialog.errors import Interrupted, UserError
 from jaxdialog.version import __version__
 
 COMMANDS = {
-    "train": train,
-    "decode": decode,
-    "evaluate": evaluate,
-    "score": score,
-    "inspect": inspect,
-    "export": export,
+    module.__name__.rpartition(".")[2]: module for module in (train, inspect, decode, evaluate, score, serve, export)
 }
 
 

@@ -10,12 +10,12 @@ from jaxdialog.errors import UserError
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     shared_flags.add_model(parser)
-    parser.add_argument("--output", required=True, type=Path, metavar="DIR", help="a new or empty folder")
+    parser.add_argument("--output", required=True, type=shared_flags.path, metavar="DIR", help="a new or empty folder")
     parser.epilog = "The weights are written as float32, or as bfloat16 with --dtype=bfloat16."
 
 
 def run(flags: argparse.Namespace) -> None:
-    folder = flags.output.expanduser().resolve()
+    folder = flags.output.resolve()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{flags.output} exists and is not an empty folder; remove it, or give another --output.")
     if folder == Path.cwd() or folder.is_mount():  # the finished export takes the folder's place

@@ -17,7 +17,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--host", default="127.0.0.1", help="any but a loopback address needs an API key")
     parser.add_argument("--port", type=int, default=8000, help="0 takes a free one (default: 8000)")
     parser.add_argument(
-        "--api_key_file", type=Path, metavar="FILE", help="holds the key (default: the variable JAXDIALOG_API_KEY)"
+        "--api_key_file",
+        type=shared_flags.path,
+        metavar="FILE",
+        help="holds the key (default: the variable JAXDIALOG_API_KEY)",
     )
     parser.add_argument(
         "--max_queue", type=int, default=256, metavar="N", help="the most replies in progress or waiting (default: 256)"
@@ -60,5 +63,5 @@ def run(flags: argparse.Namespace) -> None:
 def _key(file: Path | None) -> str | None:
     """Never a flag's value, which other users could read in the list of processes."""
     if file:
-        return "\n".join(line for _, line in lines(file.expanduser())).strip()
+        return "\n".join(line for _, line in lines(file)).strip()
     return os.environ.get("JAXDIALOG_API_KEY", "").strip() or None

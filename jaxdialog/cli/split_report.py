@@ -74,7 +74,7 @@ def measure(
 ) -> Report:
     responder, examples = Responder(loaded), evaluation.examples(store, turns, loaded.config.data.references)
     decoded = [evaluation.decode(responder, examples, each) for each in options if not loaded.config.data.is_documents]
-    summary = {
+    summary: dict[str, Any] = {
         "step": loaded.step,
         "split": split,
         "turns": turns,

@@ -20,6 +20,7 @@ from jaxdialog.errors import UserError
 from jaxdialog.types import Params
 
 MOST_ACTIVE_POOLS = 3  # each may take a whole memory budget; later ones wait
+PoolKey = tuple[Program, tuple[str, ...]]  # with the blocked words
 
 
 class Scheduler:
@@ -60,7 +61,7 @@ class Scheduler:
             for job, _, candidates in queue.advance(None):
                 yield job.example - first_example, candidates or []
 
-    def pool_key(self, job: Job) -> tuple[Program, tuple[str, ...]]:
+    def pool_key(self, job: Job) -> PoolKey:
         options = job.options
         reply_length = self._max_reply if job.max_tokens <= self._max_reply else bucket(job.max_tokens)
         discourages_repeats = bool(options.repetition_cost or options.no_repeat_ngram)
@@ -89,28 +90,30 @@ class Queue:
     def __init__(self, scheduler: Scheduler, growth: int = 4) -> None:
         """A pool's size is a power of `growth`: a larger one means fewer compilations, and more idle slots."""
         self._scheduler, self._growth = scheduler, growth
-        self._pools: dict[tuple[Program, tuple[str, ...]], Pool] = {}
+        self._pools: list[tuple[PoolKey, Pool]] = []  # oldest first
 
     def __len__(self) -> int:
-        return sum(map(len, self._pools.values()))
+        return sum(len(pool) for _, pool in self._pools)
 
     def submit(self, job: Job) -> None:
         key = self._scheduler.pool_key(job)
-        if key not in self._pools:
-            self._pools[key] = self._scheduler.new_pool(*key, self._growth)
-        self._pools[key].submit(job)
+        # While any pool waits its turn, the active ones take no more, or they might never end.
+        pool = dict(self._pools[MOST_ACTIVE_POOLS:] or self._pools).get(key)
+        if pool is None:
+            pool = self._scheduler.new_pool(*key, self._growth)
+            self._pools.append((key, pool))
+        pool.submit(job)
 
     def cancel(self, job: Job) -> None:
         """Frees its slot. A job that has finished is ignored."""
-        for pool in self._pools.values():
+        for _, pool in self._pools:
             pool.cancel(job)
         self._drop_empty_pools()
 
     def advance(self, most_steps: int | None = 1) -> list[Update]:
-        active = list(self._pools.values())[:MOST_ACTIVE_POOLS]
-        updates = [update for pool in active for update in pool.advance(most_steps)]
+        updates = [update for _, pool in self._pools[:MOST_ACTIVE_POOLS] for update in pool.advance(most_steps)]
         self._drop_empty_pools()
         return updates
 
     def _drop_empty_pools(self) -> None:
-        self._pools = {key: pool for key, pool in self._pools.items() if pool}
+        self._pools = [(key, pool) for key, pool in self._pools if pool]
