@@ -5,8 +5,10 @@ from __future__ import annotations
 import dataclasses
 import secrets
 from collections.abc import Iterable, Iterator, Sequence
+from numbers import Integral
 from typing import Any, NamedTuple, TypedDict, Unpack
 
+from jaxdialog.config import SEED
 from jaxdialog.data.corpus import without_blanks
 from jaxdialog.data.spelling import Spelling
 from jaxdialog.data.text_files import strings
@@ -19,6 +21,7 @@ from jaxdialog.responder import Reply, Responder
 from jaxdialog.types import Dialogue
 
 PAPERS_CANDIDATES = 32  # section 5 ranks 32 samples, each drawn from the top 32
+_SEED_STRIDE = 0x9E3779B9  # odd and large, so that talks with nearby seeds share no turn's seed
 
 
 class Keywords(TypedDict, total=False):
@@ -37,10 +40,24 @@ class Keywords(TypedDict, total=False):
     seed: int
 
 
+def for_turn(keywords: Keywords, earlier_turns: int) -> Keywords:
+    """One seed repeats a whole talk, but each turn needs draws of its own, or the talk would go round in circles."""
+    seed = keywords.get("seed")
+    if not isinstance(seed, Integral) or not SEED.holds(seed):  # none, or one that `options` will refuse
+        return keywords
+    return {**keywords, "seed": (int(seed) + earlier_turns * _SEED_STRIDE) % 2**32}
+
+
+def _text(value: Any, what: str) -> str:
+    if not isinstance(value, str):
+        raise UserError(f'{what} must be one string, such as "Hi!", not {repr(value)[:40]}.')
+    return strings([value], what)[0]
+
+
 class Score(NamedTuple):
     log_prob: float  # natural, summed over the reply's tokens and its end marker
     likelihood: float  # Eq. 5
-    tokens: int
+    tokens: int  # before the end marker
 
 
 class Chatbot:
@@ -64,14 +81,19 @@ class Chatbot:
         self, turns: Sequence[str], persona: Sequence[str] = (), **keywords: Unpack[Keywords]
     ) -> list[Reply]:
         """Best first. By default the paper's: 32 samples at k = 32, ranked by Eq. 5. A beam gives its whole width."""
-        decoder = Decoder.parse(keywords.setdefault("decoder", f"topk:{PAPERS_CANDIDATES}"))
-        keywords.setdefault("best_of", PAPERS_CANDIDATES if decoder.samples else decoder.beam or 1)
+        keywords["decoder"] = keywords.get("decoder") or f"topk:{PAPERS_CANDIDATES}"
+        decoder = Decoder.parse(str(keywords["decoder"]))
+        if keywords.get("best_of") is None:
+            keywords["best_of"] = PAPERS_CANDIDATES if decoder.samples else decoder.beam or 1
         return self._readable(next(self.responder.respond([self.context(turns, persona)], self.options(**keywords))))
 
     def stream(self, turns: Sequence[str], persona: Sequence[str] = (), **keywords: Unpack[Keywords]) -> Iterator[str]:
         """Pieces that add up to the reply. A beam or `best_of` gives one piece, since nothing is certain before."""
+        return self._pieces(self.job(turns, persona, self.options(**keywords)))
+
+    def _pieces(self, job: Job) -> Iterator[str]:
         queue, sent = Queue(self.responder.scheduler), 0
-        queue.submit(self.job(turns, persona, self.options(**keywords)))
+        queue.submit(job)
         while queue:
             for update in queue.advance():
                 text = self.text_so_far(update)
@@ -81,20 +103,21 @@ class Chatbot:
 
     def score(self, turns: Sequence[str], reply: str, persona: Sequence[str] = ()) -> Score:
         """How likely the model finds a given reply."""
-        (text,) = strings([reply], "reply")
-        scored = self.responder.teacher_force(self.context(turns, persona), self._spelling.to_corpus(text))
+        text = self._spelling.to_corpus(_text(reply, "The reply"))
+        scored = self.responder.teacher_force(self.context(turns, persona), text)
         return Score(scored.log_prob, likelihood(scored), len(scored.tokens))
 
     def conversation(self, persona: Sequence[str] = (), **keywords: Unpack[Keywords]) -> Conversation:
-        self.options(**keywords)  # a mistake shows now, not at the first turn
-        return Conversation(self, list(strings(persona, "persona")), keywords)
+        self.job(["Hi"], persona, self.options(**keywords))  # a mistake shows now, not at the first turn
+        return Conversation(self, list(persona), keywords)
 
     # The rest is for callers that run a Queue of their own, as the server does.
 
     def options(self, **keywords: Unpack[Keywords]) -> Options:
-        values: dict[str, Any] = {"decoder": "greedy", "seed": secrets.randbits(32), **keywords}
-        if unknown := values.keys() - Keywords.__annotations__:
+        if unknown := keywords.keys() - Keywords.__annotations__:
             raise UserError(f"There is no option {min(unknown)}; {suggestion(min(unknown), Keywords.__annotations__)}")
+        given = {name: value for name, value in keywords.items() if value is not None}
+        values: dict[str, Any] = {"decoder": "greedy", "seed": secrets.randbits(32), **given}
         # A blocked word is blocked both as it was typed and as the model would spell it.
         words = without_blanks(strings(values.pop("blocked_words", ()), "blocked_words"))
         blocked = tuple(sorted({*words, *map(self._spelling.to_corpus, words)}))
@@ -128,7 +151,7 @@ class Chatbot:
 
 @dataclasses.dataclass
 class Conversation:
-    """Keeps the history. All three fields may be read and changed between turns."""
+    """Keeps the history. `persona`, `keywords` and `turns` may be read and changed between turns."""
 
     chatbot: Chatbot = dataclasses.field(repr=False)
     persona: list[str]
@@ -140,11 +163,14 @@ class Conversation:
 
     def stream(self, text: str) -> Iterator[str]:
         """The exchange joins the history only once the reply is whole."""
-        (text,) = strings([text], "a turn")
-        if not text.strip():
+        if not _text(text, "A turn").strip():
             raise UserError("The turn is empty; say something to reply to.")
+        keywords = for_turn(self.keywords, len(self.turns))
+        return self._record(text, self.chatbot.stream([*self.turns, text], self.persona, **keywords))
+
+    def _record(self, text: str, reply: Iterator[str]) -> Iterator[str]:
         pieces = []
-        for piece in self.chatbot.stream([*self.turns, text], self.persona, **self.keywords):
+        for piece in reply:
             pieces.append(piece)
             yield piece
         self.turns += [text, "".join(pieces)]
