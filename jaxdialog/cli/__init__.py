@@ -8,14 +8,15 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from jaxdialog.cli import decode, evaluate, export, inspect, score, serve, train
+from jaxdialog.cli import chat, decode, evaluate, export, inspect, score, selfchat, serve, train
 from jaxdialog.cli.config_files import split_overrides
 from jaxdialog.console import show_messages
 from jaxdialog.errors import Interrupted, UserError
 from jaxdialog.version import __version__
 
 COMMANDS = {
-    module.__name__.rpartition(".")[2]: module for module in (train, inspect, decode, evaluate, score, serve, export)
+    module.__name__.rpartition(".")[2]: module
+    for module in (train, inspect, decode, evaluate, score, chat, selfchat, serve, export)
 }
 
 

@@ -38,7 +38,7 @@ def print_cells(titles: Sequence[str], rows: Sequence[Sequence[str]], labelled: 
 
 def one_line(text: str) -> str:
     """Corpus and model text, with no control characters for a terminal to obey."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f]+", " ", text)
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]+", " ", text)
 
 
 def write_json_line(stream: IO[str], value: Any) -> None:
