@@ -74,6 +74,8 @@ class Chatbot:
         self, conversations: Iterable[Sequence[str]], persona: Sequence[str] = (), **keywords: Unpack[Keywords]
     ) -> list[str]:
         """Many at once, which is much faster than one at a time."""
+        if not isinstance(conversations, Iterable):
+            raise UserError('conversations must be a list of lists of turns, such as [["Hi!"], ["Hello."]].')
         contexts = (self.context(turns, persona) for turns in conversations)
         return [self._readable(ranked)[0].text for ranked in self.responder.respond(contexts, self.options(**keywords))]
 

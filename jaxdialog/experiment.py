@@ -125,6 +125,8 @@ def _describe(prepared: Prepared, trainer: Trainer) -> None:
             f"Cut: {rows.cut_replies:,} replies to data.max_reply={data.max_reply}, "
             f"and {rows.cut_contexts:,} contexts to data.max_context={data.max_context}."
         )
+    if rows.cut_personas:
+        log.info(f"In {rows.cut_personas:,} contexts the persona loses its end; shorten it or raise data.max_context.")
     count = sum(leaf.size for leaf in jax.tree.leaves(trainer.param_shapes))
     log.info(
         f"{count / 1e6:.1f}M parameters, {data.vocab_size:,} token ids, {trainer.model.dtype} products, "

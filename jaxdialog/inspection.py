@@ -54,6 +54,7 @@ def _describe(rows: PackedRows) -> dict[str, Any]:
         "reply_tokens": spread(np.diff(store.turn_starts)[store.roles == REPLY] - 1),
         "cut_replies": rows.cut_replies,
         "cut_contexts": rows.cut_contexts,
+        "cut_personas": rows.cut_personas,
     }
 
 

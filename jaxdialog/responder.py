@@ -39,6 +39,9 @@ class Responder:
         self._layout = layout = build_layout(loaded.config)
         spare_ids = self.config.data.vocab_size - len(self.tokenizer)
         pieces, is_blank = self.tokenizer.pieces + [b""] * spare_ids, np.pad(self.tokenizer.is_blank, (0, spare_ids))
+        positions = self.config.model.positions or 0
+        # Any more, and too little of the context would be left for the reply to answer it.
+        self.longest_reply = max(layout.max_reply, positions - min(layout.max_context, max(2, positions // 4)))
         self.scheduler = Scheduler(
             loaded.model, loaded.params, pieces, is_blank, self.tokenizer.marker, layout.max_context, layout.max_reply
         )
@@ -63,11 +66,11 @@ class Responder:
 
     def _context_room(self, max_tokens: int | None) -> int:
         """The reply keeps its whole budget: the context gives way."""
-        positions = self.config.model.positions or 0
-        room = positions - (max_tokens or self._layout.max_reply)
-        if room < 2:
-            raise UserError(f"max_tokens is {max_tokens}, but this model has room for {positions - 2} at most.")
-        return min(self._layout.max_context, room)
+        if (max_tokens or 0) > self.longest_reply:
+            raise UserError(f"max_tokens is {max_tokens}, but this model has room for {self.longest_reply} at most.")
+        return min(
+            self._layout.max_context, (self.config.model.positions or 0) - (max_tokens or self._layout.max_reply)
+        )
 
     def prompts(self, contexts: Sequence[Dialogue], max_tokens: int | None = None) -> list[list[int]]:
         layout = dataclasses.replace(self._layout, max_context=self._context_room(max_tokens))
@@ -94,7 +97,7 @@ class Responder:
 
     def teacher_force(self, context: Dialogue, reply: str) -> Candidate:
         """A given reply, with its end marker."""
-        (ids,), longest = self.tokenizer.encode([reply.strip()]), (self.config.model.positions or 0) - 2
+        (ids,), longest = self.tokenizer.encode([reply.strip()]), self.longest_reply
         if len(ids) > longest:
             raise UserError(f"The reply has {len(ids):,} tokens, and this model can score {longest} at most.")
         (prompt,) = self.prompts([context], max(len(ids), self._layout.max_reply))

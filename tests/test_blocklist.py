@@ -31,10 +31,19 @@ def is_blocked(words, tokens):
         (["你是", "笨".encode()[:2], "笨".encode()[2:], "蛋吗"], True),
         (["笨", "鸟"], False),
         (["É", "té"], True),
+        (["go ", "\n away"], True),
+        (["goaway"], False),
+        (["da", " rn"], False),
+        (["你 笨", " 蛋"], True),
+        (["I", " ’", " m"], True),
+        (["I'm"], True),
+        (["da", b"\xe2", "rn"], True),
+        (["da", b"\x80", "rn"], True),
+        (["da", "好", "rn"], False),
     ],
 )
 def test_worked_cases(tokens, expected):
-    assert is_blocked(["darn", "Go away", "笨蛋", "été"], tokens) == expected
+    assert is_blocked(["darn", "Go away", "笨蛋", "été", "I'm"], tokens) == expected
 
 
 @given(
@@ -44,7 +53,10 @@ def test_worked_cases(tokens, expected):
     st.lists(st.text("abB 好", min_size=1, max_size=3), min_size=1, max_size=5),
 )
 def test_the_automaton_equals_a_regular_expression_at_each_tokens_end(words, tokens):
-    edges = ["(?<![ab])" * (word[0] in "ab") + word + "(?![ab])" * (word[-1] in "ab") for word in words]
+    def spaced(word):
+        return " *好 *".join(re.sub(" +", " +", part.strip()) for part in word.split("好"))
+
+    edges = ["(?<![ab])" * (word[0] in "ab") + spaced(word) + "(?![ab])" * (word[-1] in "ab") for word in words]
     expected = any(re.search("|".join(edges), text.lower()) for text in itertools.accumulate(tokens))
     assert is_blocked(words, tokens) == expected
 

@@ -87,11 +87,20 @@ def test_what_reaches_the_model(chat, asked, text, turn, persona):
 
 
 def test_a_bad_command_is_one_line_and_changes_nothing(chat, tmp_path):
-    bad = ["/undoo", "/decoder beam", "/candidates", "/set heat 2", "/set temperature hot", "/set temperature -1"]
+    bad = [
+        "/undoo",
+        "/undo 3",
+        "/decoder beam",
+        "/candidates",
+        "/set heat 2",
+        "/set temperature hot",
+        "/set temperature -1",
+    ]
     bad += ["/set max_tokens 9999", "/set min_tokens 9999", "/set length_penalty 1", "/set rank best", "/set seed -1"]
     bad += [f"/set blocked_words {tmp_path}", f"/set blocked_words {tmp_path}/none"]
-    out, err = chat("\n".join([*bad, "Hello there!"]), *HOT, "--seed=1")
-    assert [line[:7] for line in err.splitlines()] == ["Error: "] * len(bad)
+    out, err = chat("\n".join([*bad, "Hello there!"]), *HOT, "--seed=1", typed=True)
+    assert [answer[:7] for answer in err.split("you> ")[1:-2]] == ["Error: "] * len(bad)
+    assert all(answer.count("\n") == 1 for answer in err.split("you> ")[1:-2])
     assert out == chat("Hello there!", *HOT, "--seed=1")[0]
 
 
@@ -244,3 +253,8 @@ def test_selfchat_draws_afresh_at_each_turn(selfchat, bot, monkeypatch):
 )
 def test_mistakes_are_refused_before_any_talk(refusal, learnt_run, arguments, message):
     assert message in refusal(*arguments, f"--model={learnt_run}")
+
+
+def test_a_script_stops_at_its_first_mistake(pipe):
+    result = pipe("Hello there!\n/set blocked_words missing.txt\nGood night.\n", "--decoder=greedy")
+    assert (result.status, result.out) == (1, "Hi, how are you?\n") and "missing.txt" in result.err

@@ -46,6 +46,21 @@ def test_duplicates_and_replies_to_one_post_stay_in_one_split(tmp_path):
     assert [len(each) for each in numbers] == [90, 5, 5]
 
 
+def test_a_conversation_saved_at_each_length_or_under_other_personas_stays_in_one_split(tmp_path):
+    talks = [[f"talk {number} turn {turn}" for turn in range(7)] for number in range(40)]
+    records = [{"turns": turns[:end], "persona": [f"Day {end}."]} for turns in talks for end in range(2, 8)]
+    splits = contents(write_lines(tmp_path / "a.jsonl", records))
+    assert [len({turns[0] for turns in each}) for each in splits.values()] == [36, 2, 2]
+
+
+@pytest.mark.parametrize("greeting", range(12))
+def test_a_common_opening_is_neither_held_out_whole_nor_in_the_way(tmp_path, greeting):
+    pairs = [[f"hi {greeting}", f"reply {number}"] for number in range(600)] + TWENTY
+    assert [len(each) for each in contents(write_lines(tmp_path / "a.jsonl", pairs)).values()] == [618, 1, 1]
+    longer = [[f"hi {greeting}", "Hello.", *turns] for turns in TWENTY]
+    assert [len(each) for each in contents(write_lines(tmp_path / "b.jsonl", longer)).values()] == [18, 1, 1]
+
+
 def test_only_a_missing_split_is_held_out_and_the_tokenizer_never_sees_it(tmp_path):
     train = [[f"Q{index}", chr(0x4E00 + index)] for index in range(20)]
     write_lines(tmp_path / "train.jsonl", train)

@@ -76,14 +76,14 @@ def test_a_long_history_keeps_the_persona_the_newest_turn_and_the_replys_budget(
     model = jaxdialog.load(learnt_run)
     positions, persona = model.responder.config.model.positions, ("I have a hen.",)
     for turns in (("Is it raining?",) * 200 + ("Good night.",), ("Hello! " * 1500 + "Good night.",)):
-        for max_tokens in (None, 100):
+        for max_tokens in (None, 90):
             (prompt,) = model.responder.prompts([Dialogue(turns, persona)], max_tokens)
             text = model.responder.tokenizer.decode(prompt)
             assert text.startswith(persona[0]) and text.endswith("Good night.")
             assert len(prompt) + (max_tokens or model.responder.config.data.max_reply) <= positions
             assert model.reply(turns, persona, max_tokens=max_tokens or 5)
     with pytest.raises(UserError, match="max_tokens"):
-        model.reply(["Hi"], max_tokens=positions)
+        model.reply(["Hi"], max_tokens=positions * 3 // 4 + 1)
     with pytest.raises(UserError, match="list of strings"):
         model.reply("Hi")
 
@@ -102,7 +102,7 @@ def test_other_fields_pass_through_and_cuts_are_reported(learnt_run, tmp_path, s
     flags = ["decode", f"--model={learnt_run}", f"--input={tmp_path / 'in.jsonl'}"]
     result = succeeds(*flags, "--max_tokens=1")
     assert json.loads(result.out)["name"] == "cut \ud83d" and "1 of 1 replies were cut" in result.err
-    assert "leaves 28 tokens for the context" in succeeds(*flags, "--max_tokens=100").err
+    assert "leaves 38 tokens for the context" in succeeds(*flags, "--max_tokens=90").err
 
 
 def test_decode_never_overwrites_what_it_reads(learnt_run, tmp_path, refusal, monkeypatch):

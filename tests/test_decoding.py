@@ -374,3 +374,22 @@ def test_a_steady_stream_of_one_kind_of_job_does_not_starve_another(monkeypatch)
             queue.submit(other)
         finished += [job for job, _, candidates in queue.advance() if candidates]
     assert other in finished
+
+
+def test_a_long_prompt_waits_rather_than_take_a_pool_past_its_memory(monkeypatch):
+    monkeypatch.setattr(pool, "CPU_BUDGET", Budget(48, 80_000, 64))
+    engine, sizes, run = engine_for(MODEL, PARAMS, 11, 0, 8), [], loop.run
+
+    def measured(program, params, slots, *rest):
+        sizes.append((len(slots.clock), sum(leaf.nbytes for leaf in jax.tree.leaves(slots))))
+        return run(program, params, slots, *rest)
+
+    monkeypatch.setattr(loop, "run", measured)
+    queue, options, finished = Queue(engine), Options(Decoder.parse("greedy"), min_tokens=4), 0
+    for _ in range(4):
+        queue.submit(engine.job(PROMPTS[2], options))
+    queue.advance()
+    queue.submit(engine.job([1] * 100 + [0], options))
+    while queue:
+        finished += sum(update.candidates is not None for update in queue.advance())
+    assert finished == 5 and sizes[0][0] == 4 > sizes[-1][0] and max(size for _, size in sizes) <= 80_000

@@ -56,6 +56,11 @@ def test_a_context_ten_times_the_limit_still_yields_its_reply():
     assert layout.rows(letter_store(dialogues), "all").cut_contexts == 1
 
 
+def test_cut_personas_are_counted():
+    store = letter_store(Dialogue(("a", "b"), ("p" * length,)) for length in (1, 7, 8, 30))
+    assert ConcatenatedLayout(10, 3).rows(store, "all").cut_personas == 2
+
+
 def test_later_training_windows_carry_half_the_limit():
     assert windows([Dialogue(tuple("abcdefgh"))], ConcatenatedLayout(8, 3), training=True) == [
         ("a|b|c|d|e|", ".cRRRRRRRR"),
@@ -70,7 +75,8 @@ def test_later_training_windows_carry_half_the_limit():
         (["aaaa", "bb", "cc"], "", "bb|cc|"),
         (["aa", "bb", "cc"], "PP", "PP|bb|cc|"),
         (["a", "0123456789"], "PP", "PP|456789|"),
-        (["aa", "b"], "PQRSTUVWXYZ", "PQRSTUV|b|"),
+        (["aa", "b"], "PQRSTUVWXYZ", "PQRS|aa|b|"),
+        (["aa", "b"], "PQRSTUV", "PQRSTUV|b|"),
         (["0123456789"], "PQRSTUVWXYZ", "PQRS|6789|"),
         ([], "PP", "PP|"),
         ([], "", "|"),

@@ -97,7 +97,6 @@ def test_sources_are_mixed_by_weight_or_else_by_size_and_resume_exactly(tmp_path
         write_lines(tmp_path / letter, [{"text": f"{letter * 120}{number:03}"} for number in range(count)])
     corpus = Corpus(DataConfig(path=f"{tmp_path}/a, {tmp_path}/b", format="documents", weights=weights))
     stores = corpus.stores(Letters())
-    assert np.diff(stores["valid"].source_starts).tolist() == [1, 9]
     rows = RunningTextLayout(64, 64).rows(stores["train"], "all", training=True)
 
     def take(steps, done):
@@ -113,6 +112,18 @@ def test_sources_are_mixed_by_weight_or_else_by_size_and_resume_exactly(tmp_path
 def test_weights_that_do_not_fit_the_paths_are_refused(weights):
     with pytest.raises(UserError, match=r"data\.weights must be 2 numbers"):
         Corpus(DataConfig(path="a,b", format="documents", weights=weights))
+
+
+def test_held_out_documents_are_never_trained_on(tmp_path):
+    def texts(path):
+        stores = Corpus(DataConfig(path=path, format="documents")).stores(Letters())
+        return {split: {each.turns[0] for each in store.dialogues()} for split, store in stores.items()}
+
+    for name, numbers in (("wiki.train", range(300)), ("wiki.test", range(280, 320))):
+        write_lines(tmp_path / name, [{"text": f"Text {number}"} for number in numbers])
+    assert texts(str(tmp_path))["test"] == {f"Text {number}" for number in range(280, 320)}
+    overlapping = texts(f"{tmp_path}/wiki.train,{tmp_path}/wiki.test")
+    assert [len(each) for each in overlapping.values()] == [288, 16, 16]
 
 
 def test_offsets_past_eleven_billion_tokens_do_not_overflow(tmp_path):

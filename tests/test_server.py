@@ -381,3 +381,10 @@ def test_the_command_with_a_key_and_blocked_words_until_ctrl_c(learnt_run, tmp_p
             assert process.wait(20) == 0 and "Traceback" not in process.stderr.read()
         finally:
             process.kill()
+
+
+def test_a_seeded_talk_is_the_one_that_the_python_api_has(served, learnt_run):
+    hot = {"decoder": "topk:32", "temperature": 50, "min_tokens": 6, "seed": 3}
+    talk = jaxdialog.load(learnt_run).conversation(**hot)
+    for _ in range(2):
+        assert say(served, [*talk.turns, "Hi"], **hot) == talk.say("Hi")

@@ -105,6 +105,8 @@ class _Chat:
             except EOFError:
                 return
             except UserError as error:
+                if not self.is_typed:  # a script would go on with other settings, or with its lines out of step
+                    raise
                 _note(f"Error: {error}")
             except KeyboardInterrupt:
                 if not self.is_typed:  # a script's remaining turns would go on without this one
@@ -130,6 +132,8 @@ class _Chat:
                 raise UserError(
                     f"There is no command {name}; {suggestion(name, self.commands)} To say it, start with //."
                 )
+            if rest and name in ("/undo", "/reset", "/quit"):
+                raise UserError(f"{name} takes nothing after it.")
             self.commands[name](rest)
         elif line:
             self.say(line.removeprefix("/"))

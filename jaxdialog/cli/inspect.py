@@ -47,6 +47,7 @@ def _print(found: dict[str, Any], is_documents: bool) -> None:
             row("(turn, reply) pairs also in train", "{pairs:.1%}", found["overlap"]),
             row(f"replies cut to {found['max_reply']} tokens", "{cut_replies:,}"),
             row(f"contexts cut to {found['max_context']} tokens", "{cut_contexts:,}"),
+            row("  of which the persona loses its end", "{cut_personas:,}"),
         ]
     print_cells(["", *found["splits"]], rows, labelled=True)
     print("\nLeft out:", ", ".join(f"{what} ({count:,})" for what, count in found["dropped"].items()) or "nothing")

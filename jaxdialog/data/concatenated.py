@@ -57,8 +57,11 @@ class ConcatenatedLayout:
         """How much of the persona is kept, and where the kept history starts. The oldest turns go first."""
         history_start, reply_start = starts[first_turn + has_persona], starts[reply_turn]
         newest_start = np.maximum(starts[reply_turn - 1], history_start)
-        for_newest = np.minimum(reply_start - newest_start, self.max_context // 2)
-        persona_length = np.minimum(history_start - starts[first_turn], self.max_context - for_newest)
+        persona_length, half = history_start - starts[first_turn], self.max_context // 2
+        # A persona is cut only if it leaves no room for the newest turn, and then it gives the history up to half.
+        is_too_long = persona_length > self.max_context - np.minimum(reply_start - newest_start, half)
+        shortened = self.max_context - np.minimum(reply_start - history_start, half)
+        persona_length = np.where(is_too_long, shortened, persona_length)
         room = self.max_context - persona_length
         earliest = np.where(reply_start - history_start <= room, history_start, reply_start - room // (1 + halve))
         whole_turns_start = starts[np.searchsorted(starts, earliest)]
@@ -93,6 +96,9 @@ class ConcatenatedLayout:
             )
             last = np.searchsorted(reply_starts, start + self.max_context - persona_length, side="right") - 1
             last = np.minimum(last, closers[np.searchsorted(closers, first)])
+            if not training:  # the next reply's prompt might keep more of a persona that was cut
+                is_whole = (persona_length == 0) | (persona_length == starts[first_turn + 1] - starts[first_turn])
+                last = np.where(is_whole, last, first)
             columns = [starts[first_turn], persona_length, start, counted_from, reply_starts[first], reply_ends[last]]
             yield np.rec.fromarrays(columns, dtype=WINDOW)
             last = last[~is_last[last]]

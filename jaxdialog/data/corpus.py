@@ -26,40 +26,6 @@ TOKENIZER_SAMPLE = 20_000_000  # characters, at most
 _READING_KEYS = ("format", "encoding", "columns", "speaker")
 
 
-class _Source:
-    """One path of `data.path`."""
-
-    def __init__(self, path: Path, config: DataConfig) -> None:
-        self.path, self._is_documents = path, config.is_documents
-        self.parts = READERS[config.format](path, config)
-
-    def _read(self, part: Part, dropped: Dropped) -> Iterator[Dialogue]:
-        with progress_bar(f"Reading {self.path.name}", None) as update:
-            for count, dialogue in enumerate(part.read(dropped), 1):
-                if count % 1000 == 0:
-                    update(completed=count)
-                if tidied := tidy(dialogue, dropped, self._is_documents):
-                    yield tidied
-
-    @functools.cached_property
-    def _assigned_splits(self) -> np.ndarray | None:
-        missing = [split for split in SPLITS if split not in self.parts]
-        train = self._read(self.parts["train"], Counter())
-        return assign_splits(train, missing, str(self.path), self._is_documents) if missing else None
-
-    def dialogues(self, part: str, dropped: Dropped) -> Iterator[tuple[Dialogue, str]]:
-        """Each with the split that it goes to."""
-        splits: Iterable[str] = itertools.repeat(part)
-        if part == "train" and self._assigned_splits is not None:
-            splits = map(SPLITS.__getitem__, self._assigned_splits.data)
-        return zip(self._read(self.parts[part], dropped), splits, strict=False)
-
-    def training_texts(self) -> Iterator[str]:
-        for dialogue, split in self.dialogues("train", Counter()):
-            if split == "train":
-                yield from dialogue.persona + dialogue.turns
-
-
 class Corpus:
     def __init__(self, config: DataConfig) -> None:
         if config.format not in READERS:
@@ -71,33 +37,76 @@ class Corpus:
         if not config.path:
             raise UserError("data.path is not set. Give the data with --config.data.path=PATH.")
         self._config, self.weights = config, config.source_weights()
-        self._sources = [_Source(path, config) for path in config.source_paths()]
+        self._sources = [READERS[config.format](path, config) for path in config.source_paths()]
         self.dropped: dict[str, int] = {}  # known once the stores are opened
 
     @property
     def paths(self) -> list[Path]:
         """The files on disk that it reads."""
-        files = (file for source in self._sources for part in source.parts.values() for file in part.files)
+        files = (file for source in self._sources for part in source.values() for file in part.files)
         return [file if isinstance(file, Path) else Path(file.root.filename or "") for file in files]
 
     @functools.cached_property
     def _inputs(self) -> list:
         """All that decides which dialogues are read: the key of everything cached from them."""
-        files = [
-            {split: list(map(_identity, part.files)) for split, part in each.parts.items()} for each in self._sources
-        ]
+        files = [{split: list(map(_identity, part.files)) for split, part in each.items()} for each in self._sources]
         return [[getattr(self._config, key) for key in _READING_KEYS], files]
+
+    def _read(self, part: Part, dropped: Dropped) -> Iterator[Dialogue]:
+        is_documents = self._config.is_documents
+        with progress_bar(f"Reading {part.files[0].name}", None) as update:
+            for count, dialogue in enumerate(part.read(dropped), 1):
+                if count % 1000 == 0:
+                    update(completed=count)
+                if tidied := tidy(dialogue, dropped, is_documents):
+                    yield tidied
+
+    @functools.cached_property
+    def _assigned_splits(self) -> list[Iterable[int]]:
+        """For each source, the split of each dialogue in its train part. One rule for all, since they may overlap."""
+        missing = [split for split in SPLITS if not any(split in source for source in self._sources)]
+        if not missing:
+            return [itertools.repeat(0)] * len(self._sources)
+        dropped: Dropped = Counter()
+        sizes = [0] * len(self._sources)
+
+        def train() -> Iterator[Dialogue]:
+            for place, source in enumerate(self._sources):
+                for dialogue in self._read(source["train"], dropped):
+                    sizes[place] += 1
+                    yield dialogue
+
+        assigned = assign_splits(train(), missing, self._config.is_documents)
+        if assigned is None:
+            left_out = "".join(f" Left out, {what}: {count:,}." for what, count in dropped.items())
+            what = "documents" if self._config.is_documents else "dialogues"
+            raise UserError(
+                f"{self._config.path} gives {sum(sizes):,} {what}, and too few of them open differently to hold out "
+                f"{' and '.join(missing)}; twenty are enough.{left_out} If it has more, check what separates them "
+                "(in a table, the dialogue column; in plain text, a blank line)."
+            )
+        return [each.data for each in np.split(assigned, np.cumsum(sizes[:-1], dtype=np.int64))]
+
+    def _dialogues(self, source: int, part: str, dropped: Dropped) -> Iterator[tuple[Dialogue, str]]:
+        """Each with the split that it goes to."""
+        splits = map(SPLITS.__getitem__, self._assigned_splits[source]) if part == "train" else itertools.repeat(part)
+        return zip(self._read(self._sources[source][part], dropped), splits, strict=False)
+
+    def _training_texts(self, source: int) -> Iterator[str]:
+        for dialogue, split in self._dialogues(source, "train", Counter()):
+            if split == "train":
+                yield from dialogue.persona + dialogue.turns
 
     def train_tokenizer(self) -> Tokenizer:
         kind, size = self._config.tokenizer, self._config.vocab_size
 
         def build(folder: Path) -> None:
+            texts = map(self._training_texts, range(len(self._sources)))
             if self.weights:  # the sample has the mix that training will see
                 shares = [weight / sum(self.weights) for weight in self.weights]
-                samples = map(_even_sample, (source.training_texts() for source in self._sources), shares)
-                sample = list(itertools.chain.from_iterable(samples))
+                sample = list(itertools.chain.from_iterable(map(_even_sample, texts, shares)))
             else:
-                sample = _even_sample(text for source in self._sources for text in source.training_texts())
+                sample = _even_sample(itertools.chain.from_iterable(texts))
             if not sample:
                 raise self._nothing_in("train")
             log.info("Training a %s tokenizer.", kind)
@@ -110,9 +119,9 @@ class Corpus:
         def build(folder: Path) -> None:
             writers = {split: StoreWriter(folder / split, tokenizer) for split in SPLITS}
             dropped: Dropped = Counter()
-            for source in self._sources:
-                for part in source.parts:
-                    for dialogue, split in source.dialogues(part, dropped):
+            for source, parts in enumerate(self._sources):
+                for part in parts:
+                    for dialogue, split in self._dialogues(source, part, dropped):
                         writers[split].add(dialogue)
                 for writer in writers.values():
                     writer.end_source()
@@ -128,10 +137,12 @@ class Corpus:
         for split, store in stores.items():
             if not len(store):
                 raise self._nothing_in(split)
+        if len(stores["train"].source_starts) <= len(self.weights):
+            raise UserError(f"One of {self._config.path} has no text left to train on; remove it and its weight.")
         return stores
 
     def _nothing_in(self, split: str) -> UserError:
-        file = self._sources[0].parts[split].files[0]
+        file = next(source[split].files[0] for source in self._sources if split in source)
         return UserError(f"The {split} split, in {file}, has no dialogue with a reply; each needs two turns or more.")
 
 

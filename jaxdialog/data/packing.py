@@ -99,6 +99,15 @@ class PackedRows:
         windows = self.windows
         return int(np.count_nonzero(windows["start"] > windows["persona_start"] + windows["persona_length"]))
 
+    @property
+    def cut_personas(self) -> int:
+        """Those that end short of their marker. The lone marker that opens a document is none."""
+        windows = self.windows[
+            (self.windows["persona_length"] > 0) & (self.windows["persona_start"] < self.windows["start"])
+        ]
+        last_tokens = self.store.tokens[windows["persona_start"] + windows["persona_length"] - 1]
+        return int(np.count_nonzero(last_tokens != self.store.tokenizer.marker))
+
     def batch(self, rows: Int[np.ndarray, "B"]) -> PackedBatch:
         firsts = self._row_starts[rows]
         counts = np.where(rows < 0, 0, self._row_starts[rows + 1] - firsts)

@@ -95,8 +95,8 @@ class Options:
             )
         if self.temperature != 1 and not self.decoder.samples:
             raise UserError(f"temperature has no meaning for {name}; leave it out, or sample with topk:K or topp:P.")
-        if self.rank is not None and self.rank not in RANKERS:
-            raise UserError(f"There is no ranker {self.rank}; {suggestion(self.rank, RANKERS)}")
+        if self.rank not in (None, *RANKERS):
+            raise UserError(f"There is no ranker {self.rank}; {suggestion(str(self.rank), RANKERS)}")
         if self.length_penalty and (self.rank == "likelihood" or not (self.decoder.beam or self.best_of > 1)):
             raise UserError("length_penalty needs a beam, or best_of above 1, and has no part in rank=likelihood.")
 

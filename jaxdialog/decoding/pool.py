@@ -79,7 +79,8 @@ class Pool:
         self._waiting: deque[Job] = deque()
         self._busy: dict[int, Job] = {}  # by slot
         self._slots: Any = None
-        self._count = self._most = self._context_length = self._widest = 0
+        self._count = self._context_length = self._widest = 0
+        self._most_at = (0, 0)  # a context length, and the most slots of that length that the budget allows
 
     def __len__(self) -> int:
         return len(self._waiting) + len(self._busy)
@@ -95,11 +96,10 @@ class Pool:
 
     def advance(self, most_steps: int | None) -> list[Update]:
         """Takes so many steps and reports on every job; or with None, runs until it can refill or has finished."""
-        if self._waiting:
-            self._grow()
-        while self._waiting and self._count - len(self._busy) >= self._group_size(most_steps):
+        can_admit = bool(self._waiting) and self._grow()
+        while can_admit and self._waiting and self._count - len(self._busy) >= self._group_size(most_steps):
             self._admit(self._group_size(most_steps))
-        until_free = self._group_size(most_steps) if self._waiting else self._count
+        until_free = self._group_size(most_steps) if can_admit and self._waiting else self._count
         slots = self._slots._replace(is_busy=jax.device_put(np.isin(np.arange(self._count), list(self._busy))))
         limits = np.int32(until_free), np.int32(most_steps or 2**30)
         slots = self._slots = loop.run(self._program, self._params, slots, self._vocabulary, *limits)
@@ -122,23 +122,30 @@ class Pool:
         """Prompts prefilled together. Callers who watch each step would rather not wait for company."""
         return 1 if most_steps else max(1, min(self._budget.prefill_tokens // self._waiting[0].width, self._count // 8))
 
-    def _grow(self) -> None:
+    def _grow(self) -> bool:
+        """False while busy slots are too many to be made as long as a waiting prompt needs."""
         context_length = max(self._widest, min(max(128, power_of_two(self._widest)), bucket(self._max_context - 1)))
         settings = self._waiting[0].settings
-        if context_length != self._context_length:
+        if context_length != self._most_at[0]:
             one = loop.empty_slots.eval_shape(self._program, self._params, settings, 1, context_length)
             by_memory = self._budget.cache_bytes // sum(
                 leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(one)
             )
-            self._most = min(by_memory, self._budget.hypotheses // self._program.strategy.width)
-        wanted = 1
+            self._most_at = (
+                context_length,
+                max(1, min(by_memory, self._budget.hypotheses // self._program.strategy.width)),
+            )
+        most, wanted = self._most_at[1], 1
+        if self._busy and self._count > most:
+            return False
         while wanted < len(self):
             wanted *= self._growth
-        count = max(1, self._count, min(wanted, self._most))
+        count = min(max(self._count, wanted), most)
         if (count, context_length) != (self._count, self._context_length):
             larger = loop.empty_slots(self._program, self._params, settings, count, context_length)
             self._slots = loop.write(larger, np.arange(self._count), self._slots) if self._busy else larger
             self._count, self._context_length = count, context_length
+        return True
 
     def _admit(self, size: int) -> None:
         width = self._waiting[0].width

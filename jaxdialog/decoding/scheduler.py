@@ -47,6 +47,7 @@ class Scheduler:
             raise UserError(
                 f"min_tokens is {options.min_tokens}, but a reply has at most {max_tokens}; raise max_tokens."
             )
+        self._vocabulary(options.blocked_words)  # built now, so that a server's decoding thread need not wait for it
         return Job(prompt, options, max_tokens, example)
 
     def decode(

@@ -7,7 +7,7 @@ import hashlib
 import socket
 import time
 from importlib import resources
-from typing import Any
+from typing import Any, cast
 
 import uvicorn
 from fastapi import Depends, FastAPI, Request, Response
@@ -16,7 +16,7 @@ from fastapi.responses import HTMLResponse, JSONResponse, StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from jaxdialog.chatbot import Chatbot
+from jaxdialog.chatbot import Chatbot, Keywords, for_turn
 from jaxdialog.decoding.pool import Job
 from jaxdialog.errors import UserError
 from jaxdialog.serving.access import Access
@@ -43,6 +43,7 @@ class Server(uvicorn.Server):
         app = FastAPI(openapi_url=None, dependencies=[Depends(self._check)])
         app.get("/")(self._show_page)
         app.get("/v1/models")(self._models)
+        app.get("/v1/models/{name:path}")(self._model)
         app.post("/v1/chat/completions")(self._complete)
         for kind in (UserError, HTTPException, ClientDisconnect, Exception):
             app.exception_handler(kind)(_refuse)
@@ -65,6 +66,9 @@ class Server(uvicorn.Server):
     async def _models(self) -> Response:
         return JSONResponse({"object": "list", "data": [self._card]})
 
+    async def _model(self) -> Response:
+        return JSONResponse(self._card)
+
     async def _complete(self, request: Request) -> Response:
         asked, jobs = await run_in_threadpool(self._prepare, await _body(request))
         ticket = self._worker.submit(jobs, asked.stop or (), bool(asked.stream), bool(asked.candidates))
@@ -79,7 +83,8 @@ class Server(uvicorn.Server):
 
     def _prepare(self, body: bytes) -> tuple[ChatRequest, list[Job]]:
         asked = ChatRequest.parse(body)
-        job = self._chatbot.job(asked.turns, asked.persona, self._chatbot.options(**asked.keywords(self._defaults)))
+        keywords = for_turn(cast(Keywords, asked.keywords(self._defaults)), len(asked.turns) - 1)
+        job = self._chatbot.job(asked.turns, asked.persona, self._chatbot.options(**keywords))
         return asked, [dataclasses.replace(job, example=choice) for choice in range(asked.n or 1)]
 
 

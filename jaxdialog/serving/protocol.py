@@ -71,6 +71,8 @@ class _Message(_Strict):
     @field_validator("content", mode="before")
     @classmethod
     def _as_parts(cls, content: Any) -> Any:
+        if not isinstance(content, str | list):
+            raise ValueError("give a string or a list of text parts")
         return [_Part(type="text", text=content)] if isinstance(content, str) else content
 
     @property
@@ -140,7 +142,7 @@ class ChatRequest(_Strict):
     def turns(self) -> list[str]:
         """The model knows speakers only by their taking turns, so one speaker's messages in a row are one turn."""
         spoken = [message for message in self.messages if message.role in ("user", "assistant")]
-        if spoken and (spoken[-1].role != "user" or not spoken[-1].text.strip()):
+        if not spoken or spoken[-1].role != "user" or not spoken[-1].text.strip():
             raise Refusal(400, "The conversation must end with a user message that is not empty.", "messages")
         groups = itertools.groupby((each for each in spoken if each.text.strip()), lambda each: each.role)
         return [" ".join(message.text for message in group) for _, group in groups]

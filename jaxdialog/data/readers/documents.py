@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from jaxdialog.config import DOCUMENTS, DataConfig
-from jaxdialog.data.readers.parts import Dropped, Part, is_data, part_of
+from jaxdialog.data.readers.parts import Dropped, Part, is_data, part_of, split_named_by
 from jaxdialog.data.text_files import TextFile, json_lines, lines, strings
 from jaxdialog.errors import UserError
 from jaxdialog.types import Dialogue
@@ -17,7 +17,7 @@ _AT_BLANK_LINE, _AT_ANY_LINE = 4_000, 16_000
 
 
 def open_corpus(path: Path, config: DataConfig) -> dict[str, Part]:
-    """A file, a folder with all below it, or a glob. Validation and test documents are always held out from it."""
+    """A file, a folder with all below it, or a glob. If a file is named for train, names say the splits."""
     matches = [path] if path.exists() else map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207
     files = sorted({file for match in matches for file in _files_below(match)})
     if not files:
@@ -25,7 +25,14 @@ def open_corpus(path: Path, config: DataConfig) -> dict[str, Part]:
             f"There is no text at {path}. Give files, folders or globs with --config.data.path=PATH[,PATH]; "
             "for Wikipedia, run WikiExtractor on a dump from dumps.wikimedia.org."
         )
-    return {"train": part_of(files, lambda file, dropped: _read(file, config.encoding, dropped))}
+    has_splits = "train" in map(split_named_by, files)
+    by_split: dict[str, list[Path]] = {}
+    for file in files:
+        by_split.setdefault((has_splits and split_named_by(file)) or "train", []).append(file)
+    return {
+        split: part_of(each, lambda file, dropped: _read(file, config.encoding, dropped))
+        for split, each in by_split.items()
+    }
 
 
 def _files_below(path: Path) -> Iterator[Path]:
