@@ -253,6 +253,87 @@ def test_finished_dialogues_are_not_held_in_memory(read):
     assert count == 2000 and peak < len(content) / 8
 
 
+def test_a_message_of_several_lines_with_commas_is_one_cell(read):
+    rows = [("a", "Hi\nYes, we do\nNo, not today\nBest, Ann"), ("b", "It is\n1,500\nin all")]
+    assert read.turns("a.csv", table([("src", "trg"), *rows])) == rows
+
+
+def test_chinese_prose_may_have_ascii_commas(read):
+    assert read.turns("a.txt", "你好,在吗?\n在的,3号见\n\n" * 40) == [("你好,在吗?", "在的,3号见")] * 40
+
+
+def test_subfolders_are_read_and_name_splits(tmp_path):
+    def splits(folder, *names):
+        for name in names:
+            (tmp_path / folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / folder / name).write_text(f"{name}\nYes.\n")
+        parts = READERS["auto"](tmp_path / folder, DataConfig())
+        return {split: [dialogue.turns[0] for dialogue in part.read(Counter())] for split, part in parts.items()}
+
+    assert splits("test", "a.txt", "2024/b.txt", "notes.md", ".git/c") == {"train": ["2024/b.txt", "a.txt"]}
+    found = splits("named", "train.txt", "test/may/b.txt", "test/dev.txt")
+    assert found == {"train": ["train.txt"], "test": ["test/may/b.txt"], "valid": ["test/dev.txt"]}
+    with pytest.raises(UserError, match=r"training_team\.txt is named for train, but no split is named for jan\.txt"):
+        splits("mixed", "training_team.txt", "jan.txt")
+
+
+def test_any_assistant_name_sets_roles_and_other_speakers_are_counted(read):
+    content = "id,role,text\n1,customer,a\n1,Bot,b\n1,customer,c\n"
+    assert read("a.csv", content) == [Dialogue(("a", "b", "c"), (), (False, True, False))] and not read.dropped
+    assert read("a.csv", content + "1,agent,d\n")[0].is_reply == (False, True, False, False)
+    assert [count for what, count in read.dropped.items() if "third speaker" in what] == [1] == [*read.dropped.values()]
+    notices = "id,role,text\n1,System,Joined\n1,Customer,a\n1,Agent,b\n1,System,Closed\n"
+    assert read("a.csv", notices, speaker="agent") == [Dialogue(("a", "b"), (), (False, True))]
+    assert read.turns("a.csv", notices) == [("a", "b")] and read.dropped == {"system notices": 2}
+
+
+@pytest.mark.parametrize("weight", [0, 0.0])
+def test_a_message_without_weight_is_context(read, weight):
+    messages = chat(("user", "a"), ("assistant", "bad"), ("user", "c"), ("assistant", "good"))
+    messages[1]["weight"], messages[3]["weight"] = weight, 1
+    assert read("a.jsonl", jsonl([messages])) == [Dialogue(("a", "bad", "c", "good"), (), (False, False, False, True))]
+
+
+ASKED = chat(("user", "a"), ("assistant", "b"), ("user", "c"))
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"messages": ASKED, "response": "d"},
+        {"messages": ASKED + chat(("assistant", "d")), "response": "d", "bot": "v2"},
+        {"turns": ["a", "b", "c"], "response": "d"},
+        {"context": ASKED, "response": {"role": "assistant", "content": "d"}},
+        {"context": ["a", "b", "c"], "response": {"role": "assistant", "content": "d"}},
+        {"history": [["a", "b"]], "prompt": "c", "response": "d"},
+        {"history": ASKED[:2], "query": "c", "response": "d"},
+        {"history": [["a", "b"]], "instruction": "c", "input": "", "output": "d"},
+    ],
+)
+def test_no_part_of_a_record_is_lost(read, record):
+    assert read.turns("a.jsonl", jsonl([record])) == [("a", "b", "c", "d")]
+
+
+def test_an_input_is_joined_to_its_instruction(read):
+    rows = [("instruction", "input", "output"), ("Add.", "1 2", "3"), ("Greet.", "", "Hi")]
+    for name, content in (("a.csv", table(rows)), ("a.jsonl", jsonl(chat(*rows[1:], keys=rows[0])))):
+        assert read.turns(name, content) == [("Add.\n1 2", "3"), ("Greet.", "Hi")]
+
+
+@pytest.mark.parametrize(
+    ("column", "early", "late"),
+    [("Created At", "2024-01-01 10:00", "2024-01-01T10:05Z"), ("turn", 0, 10), ("time", "09:59", "10:00")],
+)
+def test_dialogues_that_run_backwards_are_refused(read, column, early, late):
+    keys = ("id", column, "role", "text")
+    rows = [(key, *turn) for turn in ((late, "B", "b"), (early, "A", "a")) for key in "123"]
+    for name, save in (("a.csv", lambda r: table([keys, *r])), ("a.jsonl", lambda r: jsonl(chat(*r, keys=keys)))):
+        with pytest.raises(UserError, match=f"{name} has most dialogues newest first"):
+            read(name, save(rows))
+        assert read.turns(name, save(rows), columns="time=") == [("b", "a")] * 3
+        assert read.turns(name, save(rows[::-1])) == [("a", "b")] * 3
+
+
 def test_prose_with_brackets_and_commas_is_plain_text(read):
     assert read.turns("a.txt", "[9:00] Hi, you\n{waves} Well, hello\n") == [("[9:00] Hi, you", "{waves} Well, hello")]
 
@@ -267,6 +348,10 @@ def test_prose_with_brackets_and_commas_is_plain_text(read):
         ("a.csv", "id,Who,text\n1,A,a\n", {}, "no header"),
         ("a.csv", "Q,A\na,b\n", {"columns": "context=Q,response=B"}, "no header.*Mend data.columns"),
         ("a.csv", "", {}, "is empty"),
+        ("a.csv", 'src,trg\na,b\nc,"d\ne,f\ng,h\ni,15"\n', {}, "line 3: a quote joins the rows from here to line 6"),
+        ("a.csv", 'id;role;text;\n1;A;"a;\n1;B;b;\n2;A;c;\n2;B;5";\n', {}, "line 2: a quote joins"),
+        ("a.txt", "你好,您好\n在吗,在的\n", {}, "no header"),
+        ("a.jsonl", jsonl([{"chat": chat(("user", "a"), ("bot", "b")), "answer": "c"}]), {}, "answer is another"),
         ("a.csv", 'src,trg\n"a\nb",c\nd,e, f\n', {}, "line 4: the table has 2 columns, but this row has 3"),
         ("a.csv", "src,trg\na\n", {}, "line 2: .*this row has 1"),
         ("a.csv", 'src,trg\na,b\nc,"d\ne,f\n', {}, "line 3: a quoted cell"),

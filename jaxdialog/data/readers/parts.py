@@ -41,18 +41,39 @@ def is_data(file: Path) -> bool:
     return file.is_file() and not re.match(r"\.|~\$|(readme|licen[cs]e|copying)\b", file.name, re.IGNORECASE)
 
 
+def split_within(folder: Path, file: Path) -> str | None:
+    """What the file's name says, or else the nearest subfolder's."""
+    inner = file.relative_to(folder)
+    return next(filter(None, map(split_named_by, (inner, *inner.parents))), None)
+
+
+def _data_below(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    if folder.resolve() not in above:  # a link may lead back up
+        for child in sorted(folder.iterdir()):
+            if child.is_dir() and not child.name.startswith((".", "__")):
+                yield from _data_below(child, (*above, folder.resolve()))
+            elif is_data(child) and child.suffix.lower() != ".md":
+                yield child
+
+
 def files_by_split(path: Path) -> dict[str, list[Path]]:
-    """A file is all train. In a folder, names say the splits; if none does, every file is train."""
+    """A file is all train. In a folder and below, names say the splits; if none does, every file is train."""
     if path.is_file():
         return {"train": [path]}
     if not path.is_dir():
         raise UserError(f"There is no file or folder {path}. Give your dialogues with --config.data.path=PATH.")
     found: dict[str, list[Path]] = {}
-    for file in sorted(filter(is_data, path.iterdir())):
-        found.setdefault(split_named_by(file) or "", []).append(file)
+    for file in _data_below(path):
+        found.setdefault(split_within(path, file) or "", []).append(file)
     unnamed = found.pop("", [])
+    listed = ", ".join(str(file.relative_to(path)) for file in unnamed[:5]) + (", …" if unnamed[5:] else "")
+    if unnamed and set(found) == {"train"}:  # more logs, or a test set under another name
+        raise UserError(
+            f"In {path}, {found['train'][0].relative_to(path)} is named for train, but no split is named for {listed}. "
+            "Put each file in a subfolder called train, valid or test, or move out what is not to be read."
+        )
     if found and unnamed:
-        log.info("Not reading %s in %s: the name says no split.", ", ".join(file.name for file in unnamed), path)
+        log.info("Not reading %d files in %s, whose names say no split: %s.", len(unnamed), path, listed)
     found = found or ({"train": unnamed} if unnamed else {})
     if "train" not in found:
         raise UserError(f"{path} has no file with train in its name. Add one, or give a single file as data.path.")

@@ -10,7 +10,7 @@ from jaxdialog.config import DataConfig
 from jaxdialog.data.readers.custom import json_files, plain_text, tables
 from jaxdialog.data.readers.custom.columns import Columns
 from jaxdialog.data.readers.custom.speakers import Speakers
-from jaxdialog.data.readers.parts import Dropped, Part, files_by_split, split_named_by
+from jaxdialog.data.readers.parts import Dropped, Part, files_by_split, split_within
 from jaxdialog.data.text_files import blocks, ending, lines
 from jaxdialog.errors import UserError
 from jaxdialog.types import Dialogue
@@ -21,6 +21,7 @@ _NOT_TEXT = (".xlsx", ".xls", ".ods", ".parquet", ".arrow", ".pkl", ".zip", ".ta
 _HEAD = 50  # lines with text in which a header is looked for
 _JSON = re.compile(r"""\s*(\[\s*)*(\[\s*(["'\]]|$)|\{\s*(["'}]|\w+\s*:|$))""")
 _CELLS = re.compile(r"\S\t+ *\S|[,;|]\S")  # prose has a space after its commas
+_HAN_COMMA = re.compile(r"(?<=[\u3400-\u9fff])[,;]|[,;](?=[\u3400-\u9fff])")  # but Chinese prose has none
 
 
 def open_corpus(path: Path, config: DataConfig) -> dict[str, Part]:
@@ -29,7 +30,7 @@ def open_corpus(path: Path, config: DataConfig) -> dict[str, Part]:
     for split, files in files_by_split(path).items():
         for file in files:
             for inner, read in _open(file, config, columns).items():
-                if inner not in ("", split) and file != path and split_named_by(file):
+                if inner not in ("", split) and file != path and split_within(path, file):
                     raise UserError(
                         f"{file} is named for {split} but holds a {inner} split. Give it alone as data.path."
                     )
@@ -95,7 +96,9 @@ def _check_is_prose(file: Path, head: list[tuple[int, str]], columns: Columns) -
         raise UserError(f"{file} has DailyDialog's __eou__ between turns; use configs/dailydialog.py. {otherwise}")
     has_no_gaps = len(head) == _HEAD and head[-1][0] - head[0][0] < _HEAD
     cells = re.compile("[,;|\t]") if has_no_gaps else _CELLS
-    if len(head) > 1 and sum(bool(cells.search(line)) for _, line in head) >= 0.75 * len(head):
+    has_gaps = bool(head) and head[-1][0] - head[0][0] >= len(head)
+    texts = [_HAN_COMMA.sub(" ", line) if has_gaps else line for _, line in head]
+    if len(head) > 1 and sum(bool(cells.search(text)) for text in texts) >= 0.75 * len(head):
         raise UserError(f"{tables.no_header(file, head, columns)} {otherwise}")
 
 

@@ -17,9 +17,10 @@ _NAMES = {
     "response": ("response completion answer reply trg tgt output", "target assistant bot"),
     "turns": ("turns messages conversations conversation dialogue dialog utterances chat", ""),
     "persona": ("persona personality system systemprompt", ""),
+    "time": ("createdat created sentat timestamp datetime time date turn turnid turnindex", ""),
 }
 # What a record can be: the roles that it needs, and those that it may have.
-_LIST = (("turns",), ("persona",))
+_LIST = (("turns",), ("persona", "response"))
 _PAIR = (("context", "response"), ("persona",))
 _TURN = (("dialogue", "speaker", "text"), ("persona",))
 
@@ -31,6 +32,10 @@ class Malformed(UserError):
 def plain(name: str) -> str:
     """A name without its case, spaces, underscores and hyphens."""
     return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+def with_input(instruction: str, given: str) -> str:
+    return f"{instruction}\n{given}" if given.strip() else instruction
 
 
 class Columns:
@@ -52,8 +57,9 @@ class Columns:
         self._unused = {role for role, name in self.named.items() if name}
         self._reported: set[str] = set()
 
-    def of_record(self, names: Sequence[str], lists: Collection[str] = ()) -> dict[str, str] | None:
-        """The name for each role, or None if they make no record. `lists` are the keys whose values are lists."""
+    def of_record(self, names: Sequence[str], lists: Collection[str] | None = None) -> dict[str, str] | None:
+        """The name for each role, or None if they make no record. `lists` are JSON's keys that hold lists."""
+        is_json, lists = lists is not None, lists or ()
         found = {role: self._candidates(role, names) for role in _NAMES}
         found["turns"] = [name for name in found["turns"] if name in lists or "turns" in self.named]
         found["dialogue"] = [name for name in found["dialogue"] if name not in lists]
@@ -67,7 +73,24 @@ class Columns:
         if len(shapes) > 1:
             ways = (",".join(f"{role}={found[role][0]}" for role in needed if found[role]) for needed, _ in shapes)
             raise Malformed(f"this can be read in several ways. Set --config.data.columns to {' or to '.join(ways)}.")
-        return self._chosen({role: found[role] for roles in shapes[0] for role in roles}) if shapes else None
+        if not shapes:
+            return None
+        found = {role: found[role] for roles in shapes[0] for role in roles}
+        if "turns" in found and "response" not in self.named:  # beside a list, "bot" or "target" is only a label
+            found["response"] = [name for name in found["response"] if plain(name) in _NAMES["response"][0].split()]
+        if "context" in found:  # ChatGLM's history goes before the context, and Alpaca's input after it
+            contexts = {plain(name): name for name in found["context"]}
+            for role, applies in (("history", is_json and len(contexts) > 1), ("input", "instruction" in contexts)):
+                if applies and role in contexts:
+                    found["context"].remove(contexts[role])
+                    found[role] = [contexts[role]]
+        return self._chosen(found)
+
+    def times(self, names: Sequence[str]) -> list[str]:
+        """The names that say when a turn was spoken."""
+        if found := self._candidates("time", names):
+            self._unused.discard("time")
+        return found
 
     def of_message(self, names: Sequence[str]) -> dict[str, str]:
         return self._chosen({role: self._candidates(role, names) for role in ("speaker", "text")})

@@ -2,11 +2,12 @@
 
 import functools
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from jaxdialog.data.readers.custom.columns import Columns, Malformed, plain
-from jaxdialog.data.readers.custom.speakers import Message, Row, Speakers, Threads, check_row
+from jaxdialog.data.readers.custom.columns import Columns, Malformed, plain, with_input
+from jaxdialog.data.readers.custom.speakers import Message, Row, Speakers, Threads, check_row, is_assistant
 from jaxdialog.data.readers.parts import SPLIT_NAMES, Dropped
 from jaxdialog.data.text_files import TextFile, blocks, is_unicode, json_lines, not_json
 from jaxdialog.errors import UserError
@@ -15,6 +16,7 @@ from jaxdialog.types import Dialogue
 MAX_DOCUMENT = 100_000_000  # characters; parsed, they take several times as many bytes
 _WRAPPERS = ("data", "dialogues", "dialogs")  # as in {"data": [...]}
 _TOOL_KEYS = ("tool_calls", "function_call")
+_NO_WEIGHT = re.compile(r"0(\.0*)?|False")  # OpenAI's mark on a message that is only context
 _parse = json.JSONDecoder(parse_int=str, parse_float=str).decode  # a number is text, exactly as written
 
 
@@ -88,7 +90,8 @@ class Records:
         self._values, self._place, self._columns = values, place, columns
         self._roles: dict[tuple[str, ...], dict[str, str]] = {}  # by a record's keys
         self._message_roles = functools.lru_cache(1024)(columns.of_message)
-        self._threads = Threads(self._turns)
+        self._times = functools.lru_cache(1024)(columns.times)
+        self._threads = Threads(self._turns, place.rpartition(", ")[0])
 
     def read(self, speakers: Speakers) -> Iterator[Dialogue]:
         for place, (number, value) in enumerate(self._values()):
@@ -121,22 +124,44 @@ class Records:
 
     def _dialogue(self, value: Any, roles: dict[str, str], speakers: Speakers) -> Dialogue | None:
         persona = _texts(value[roles["persona"]], "the persona") if "persona" in roles else ()
-        if "response" not in roles:
+        response = value[roles["response"]] if "response" in roles else None
+        if "context" not in roles and not response:
             return self._listed(value[roles["turns"]] if roles else value, persona, speakers)
-        context, response = value[roles["context"]], value[roles["response"]]
-        if isinstance(context, list) and context and isinstance(context[0], dict):
-            is_messages = isinstance(response, list) and all(isinstance(item, dict) for item in response)
-            messages = self._messages([*context, *response] if is_messages else context, speakers.dropped)
-            last = [] if is_messages else [("assistant", _single(response, "the response"))]
+        context = _context(value, roles) if "context" in roles else value[roles["turns"]]
+        if _is_messages(context):
+            messages = self._messages(context, speakers.dropped)
+            last = self._response(response, speakers.dropped)
+            if "turns" in roles and messages and last:
+                if messages[-1][1] == last[-1][1]:  # the list already ends with it
+                    last = []
+                elif is_assistant(messages[-1][0]):
+                    raise Malformed(
+                        f"{roles['turns']} ends with a reply, and {roles['response']} is another. "
+                        'Remove one, or read only the list with --config.data.columns="response=".'
+                    )
             return speakers.dialogue(messages + last, persona)
         if speakers.chosen:
             speakers.refuse_chosen("a pair of context and response")
-        return speakers.pair(_texts(context, "the context"), _single(response, "the response"), persona)
+        texts = _texts(context, "the context")
+        if isinstance(response, dict):
+            response = "".join(text for _, text, _ in self._response(response, speakers.dropped))
+        if "turns" in roles and texts[-1:] == (response,):
+            return Dialogue(texts, persona)
+        return speakers.pair(texts, _single(response, "the response"), persona)
+
+    def _response(self, response: Any, dropped: Dropped) -> list[Message]:
+        """A text, a message or a list of messages."""
+        items = response if isinstance(response, list) else [response]
+        if not all(isinstance(item, dict) for item in items):
+            return [("assistant", _single(response, "the response"), True)]
+        return [
+            (speaker or "assistant", text, is_learnt) for speaker, text, is_learnt in self._messages(items, dropped)
+        ]
 
     def _listed(self, turns: Any, persona: tuple[str, ...], speakers: Speakers) -> Dialogue:
         if not isinstance(turns, list):
             raise Malformed(f'a dialogue must be a list of turns, such as ["Hi!", "Hello."], not {_shown(turns)}.')
-        if turns and isinstance(turns[0], dict):
+        if _is_messages(turns):
             return speakers.dialogue(self._messages(turns, speakers.dropped), persona)
         if speakers.chosen and turns:
             speakers.refuse_chosen("a list of texts")
@@ -160,7 +185,7 @@ class Records:
                 )
             speaker = _single(item[roles["speaker"]], "a speaker") if "speaker" in roles else ""
             if (text := _content(content, dropped)) is not None:
-                messages.append((speaker, text))
+                messages.append((speaker, text, not _NO_WEIGHT.fullmatch(str(item.get("weight")))))
         return messages
 
     def _lacks_speaker(self, message: dict) -> bool:
@@ -176,9 +201,32 @@ class Records:
                 persona = _texts(value[roles["persona"]], "the persona") if "persona" in roles else ()
                 if (text := _content(value[roles["text"]], dropped)) is not None:
                     check_row(key, speaker, text)
-                    yield key, speaker or "", text, persona
+                    yield (
+                        key,
+                        speaker or "",
+                        text,
+                        persona,
+                        [str(value[name] or "") for name in self._times(tuple(value))],
+                    )
             except Malformed as error:
                 raise UserError(f"{self._place} {number}: {error}") from None
+
+
+def _is_messages(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+
+
+def _context(record: dict, roles: dict[str, str]) -> Any:
+    """With Alpaca's input joined to it, and after ChatGLM's history of pairs or of messages."""
+    context = record[roles["context"]]
+    if "input" in roles:
+        context = with_input(_single(context, "the instruction"), _single(record[roles["input"]], "the input"))
+    if "history" not in roles or not (history := record[roles["history"]]):
+        return context
+    if _is_messages(history):
+        return [*history, *(context if _is_messages(context) else [{"role": "user", "content": context}])]
+    entries = history if isinstance(history, list) else [history]
+    return [*(text for entry in entries for text in _texts(entry, "the history")), *_texts(context, "the context")]
 
 
 def _content(content: Any, dropped: Dropped) -> str | None:

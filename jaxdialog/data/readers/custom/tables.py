@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from jaxdialog.data.readers.custom.columns import Columns, Malformed
+from jaxdialog.data.readers.custom.columns import Columns, Malformed, with_input
 from jaxdialog.data.readers.custom.speakers import Row, Speakers, Threads, check_row
 from jaxdialog.data.readers.parts import Dropped
 from jaxdialog.data.text_files import MAX_LINE, TextFile, lines
@@ -83,7 +83,8 @@ class Table:
         columns.report_unread(header.names, header.roles, file)
         self._file, self._encoding, self._header = file, encoding, header
         self._places = {role: header.names.index(name) for role, name in header.roles.items()}
-        self._threads = Threads(self._turns)
+        self._times = [header.names.index(name) for name in columns.times(header.names)]
+        self._threads = Threads(self._turns, file)
 
     def read(self, speakers: Speakers) -> Iterator[Dialogue]:
         if "speaker" not in self._places:
@@ -92,8 +93,10 @@ class Table:
 
     def _pairs(self, dropped: Dropped) -> Iterator[Dialogue]:
         context, response, persona = self._places["context"], self._places["response"], self._places.get("persona")
+        given = self._places.get("input")
         for _, row in self._rows(self._quoting, dropped):
-            yield Dialogue((row[context], row[response]), () if persona is None else (row[persona],))
+            asked = row[context] if given is None else with_input(row[context], row[given])
+            yield Dialogue((asked, row[response]), () if persona is None else (row[persona],))
 
     def _turns(self, dropped: Dropped) -> Iterator[Row]:
         dialogue, text = self._places["dialogue"], self._places["text"]
@@ -104,7 +107,13 @@ class Table:
                 check_row(key, name, row[text])
             except Malformed as error:
                 raise _BrokenRow(self._file, number, str(error)) from None
-            yield key, name or "", row[text], () if persona is None else (row[persona],)
+            yield (
+                key,
+                name or "",
+                row[text],
+                () if persona is None else (row[persona],),
+                [row[at] for at in self._times],
+            )
 
     @functools.cached_property
     def _quoting(self) -> _Quoting:
@@ -131,6 +140,15 @@ class Table:
         """Whether two stray quotes may have made this cell: it has the tabs of a whole row at each line break."""
         return "\n" in cell and cell.count("\t") >= len(self._header.names) - 1
 
+    def _holds_rows(self, cell: str, width: int) -> bool:
+        """The same for other delimiters. Prose has those too, so it takes several whole rows inside the cell."""
+        delimiter = self._header.delimiter
+        inner = [line for line in cell.split("\n")[1:-1] if line.strip(delimiter + " ")]
+        if len(inner) < 2 or cell.count(delimiter) < (width - 1) * (len(inner) + 1):
+            return False
+        is_prose = len(inner) < 5 and all(line.count(delimiter) == f"{line} ".count(f"{delimiter} ") for line in inner)
+        return not is_prose and all(width <= line.count(delimiter) + 1 <= len(self._header.names) for line in inner)
+
     def _rows(self, quoting: _Quoting, dropped: Dropped) -> Iterator[tuple[int, list[str]]]:
         """Rows below the header that have a cell for each of its names, with the line that each starts on."""
         start, titles, delimiter, names, _, is_written = self._header
@@ -142,6 +160,14 @@ class Table:
         number = start + 1
         try:
             for row in reader:
+                last = start + reader.line_num
+                if last > number and delimiter != "\t" and any(self._holds_rows(cell, width) for cell in row):
+                    raise _BrokenRow(
+                        self._file,
+                        number,
+                        f"a quote joins the rows from here to line {last} into one cell. Put quotes round each of the "
+                        'two cells and write the stray ones as ""; if it is one message, save the file as JSON lines.',
+                    )
                 if not "".join(row).strip():
                     pass
                 elif is_written and row == names:
@@ -155,7 +181,7 @@ class Table:
                         f"the table has {width} columns, but this row has {len(row)}. "
                         f'Give it every cell, and put "quotes" round text that has {delimiter!r} or a line break.',
                     )
-                number = start + reader.line_num + 1
+                number = last + 1
         except csv.Error:
             cause = 'a quoted cell does not end with its closing quote. Close it, and write a quote inside it as "".'
             raise _BrokenRow(self._file, number, cause) from None
