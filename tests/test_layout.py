@@ -6,7 +6,7 @@ from support import Letters, letter_store
 
 from jaxdialog.data import concatenated, pipeline
 from jaxdialog.data.concatenated import ConcatenatedLayout, limits_from_data
-from jaxdialog.data.packing import best_fit
+from jaxdialog.data.packing import fill_rows
 from jaxdialog.types import Dialogue
 
 
@@ -140,9 +140,14 @@ def test_blocks_of_dialogues_give_the_same_windows(monkeypatch):
 
 @given(st.lists(st.integers(1, 20), min_size=1, max_size=60))
 def test_packing_overfills_no_row_and_leaves_no_two_that_could_merge(lengths):
-    used = np.sort(np.bincount(best_fit(np.array(lengths), 20), lengths))
+    used = np.sort(np.bincount(fill_rows(np.array(lengths), 20), lengths))
     assert used[0] > 0 and used[-1] <= 20
     assert len(used) == 1 or used[0] + used[1] > 20
+
+
+def test_three_items_a_row_still_pack_tightly():
+    lengths = np.random.default_rng(0).integers(33, 52, 1200)  # best-fit decreasing leaves 11% empty
+    assert lengths.sum() / (fill_rows(lengths, 128).max() + 1) > 0.97 * 128
 
 
 def test_limits_from_data_cut_nothing_that_fits():

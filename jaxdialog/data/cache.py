@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from jaxdialog.runtime import cache_root
 from jaxdialog.version import __version__
 
-REVISION = 2  # raise this whenever the same inputs would give other contents
+REVISION = 3  # raise this whenever the same inputs would give other contents
 
 
 def cached_folder(kind: str, inputs: Any, build: Callable[[Path], None]) -> Path:

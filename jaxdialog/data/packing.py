@@ -30,26 +30,27 @@ def _input_lengths(windows: np.ndarray) -> Int[np.ndarray, "W"]:
     return windows["persona_length"] + windows["end"] - windows["start"] - 1  # the last token is only a target
 
 
-def best_fit(lengths: Int[np.ndarray, "W"], row_length: int) -> Int[np.ndarray, "W"]:
-    """Each item's row: longest first, into the fullest row that has room."""
-    order = np.argsort(-lengths, kind="stable")
-    rows_with_room: dict[int, list[int]] = defaultdict(list)
-    rooms = 0  # bit r is set while some row has exactly r free places
-    chosen, row_count = [], 0
-    for length in lengths[order].tolist():
-        if fitting := rooms >> length:
-            room = length + (fitting & -fitting).bit_length() - 1
-            row = rows_with_room[room].pop()
-            if not rows_with_room[room]:
-                rooms ^= 1 << room
-        else:
-            room, row, row_count = row_length, row_count, row_count + 1
-        rows_with_room[room - length].append(row)
-        rooms |= 1 << (room - length)
-        chosen.append(row)
-    rows = np.empty_like(order)
-    rows[order] = chosen
-    return rows
+def fill_rows(lengths: Int[np.ndarray, "W"], row_length: int) -> Int[np.ndarray, "W"]:
+    """Each item's row. A row takes the longest items until one or two more would fill it exactly."""
+    waiting: dict[int, list[int]] = defaultdict(list)
+    for item, length in enumerate(lengths.tolist()):
+        waiting[length].append(item)
+    # Sets as bits: the lengths that wait, and what each would leave of a row. A length of 0 is always to be had.
+    present = sum(1 << length for length in waiting)
+    remainders = sum(1 << (row_length - length) for length in (0, *waiting))
+    rows, row = [0] * len(lengths), 0
+    while present:
+        room = row_length
+        while fitting := present & ((2 << room) - 1):
+            closing = fitting & (remainders >> (row_length - room)) if room < row_length else 0
+            length = (closing or fitting).bit_length() - 1
+            rows[waiting[length].pop()] = row
+            room -= length
+            if not waiting[length]:
+                present ^= 1 << length
+                remainders ^= 1 << (row_length - length)
+        row += 1
+    return np.array(rows)
 
 
 def counting(lengths: Int[np.ndarray, "N"]) -> Int[np.ndarray, "M"]:
@@ -69,7 +70,7 @@ class PackedRows:
             window_count = row_count = 0
             for source in itertools.pairwise(store.source_starts):
                 for block in windows(*source):
-                    rows = best_fit(_input_lengths(block), row_length)
+                    rows = fill_rows(_input_lengths(block), row_length)
                     append_array(folder / "windows", block[np.argsort(rows, kind="stable")], WINDOW)
                     append_array(folder / "row_starts", window_count + np.cumsum(np.bincount(rows)), np.int64)
                     window_count, row_count = window_count + len(block), row_count + rows.max() + 1
