@@ -32,7 +32,8 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "lm345m": _shape(24, 1024, 16, "pre") | _PAPER_RECIPE,
     "small": _shape(4, 256, 4, "pre")
     | _DECAYING_ADAMW
-    | {"optimizer.learning_rate": 2e-3, "optimizer.weight_decay": 0.1, "train.batch_size": 4, "train.epochs": 4},
+    | {"optimizer.learning_rate": 2e-3, "optimizer.warmup_share": 0.1, "optimizer.weight_decay": 0.1}
+    | {"train.batch_size": 4, "train.epochs": 4},
     "gpt2": _DECAYING_ADAMW
     | {
         "init_from": "openai-community/gpt2",
