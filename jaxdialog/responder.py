@@ -67,7 +67,9 @@ class Responder:
     def _context_room(self, max_tokens: int | None) -> int:
         """The reply keeps its whole budget: the context gives way."""
         if (max_tokens or 0) > self.longest_reply:
-            raise UserError(f"max_tokens is {max_tokens}, but this model has room for {self.longest_reply} at most.")
+            raise UserError(
+                f"max_tokens is {max_tokens}, but the model's positions leave room for {self.longest_reply} at most."
+            )
         return min(
             self._layout.max_context, (self.config.model.positions or 0) - (max_tokens or self._layout.max_reply)
         )

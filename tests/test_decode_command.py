@@ -94,6 +94,9 @@ def test_a_long_history_keeps_the_persona_the_newest_turn_and_the_replys_budget(
 def test_a_bad_line_is_named_before_the_model_is_opened_and_the_old_output_stays(tmp_path, refusal, line):
     source, output = write_lines(tmp_path / "in.jsonl", [*REQUESTS, line]), write_lines(tmp_path / "out.jsonl", [1])
     assert "in.jsonl, line 9" in refusal("decode", "--model=runs/none", f"--input={source}", f"--output={output}")
+    assert "is empty" in refusal(
+        "decode", "--model=runs/none", f"--input={write_lines(source, [])}", f"--output={output}"
+    )
     assert read_lines(output) == [1]
 
 

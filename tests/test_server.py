@@ -243,7 +243,7 @@ def test_neutral_values_are_accepted(served):
         ({"top_k": 5, "best_of": 65}, "limit is 64"),
         ({"decoder": "beam:64", "n": 3}, "limit is 128"),
         ({"blocked_words": ["word"] * 251}, "limit is 1,000"),
-        ({"max_tokens": 5000}, "is the most"),
+        ({"max_tokens": 5000}, "room for 96 at most"),
         ({"max_tokens": 0}, "max_tokens must be"),
         ({"max_tokens": 2, "max_completion_tokens": 3}, "differ"),
         ({"temperature": "hot"}, "temperature: "),
@@ -320,7 +320,7 @@ def test_one_requests_failure_leaves_the_others_whole(served, held, monkeypatch,
         monkeypatch.setattr(owner, place, broken)
 
     def in_flight(queue):
-        return [job for pool in queue._pools.values() for job in pool._busy.values()]
+        return [job for _, pool in queue._pools for job in pool._busy.values()]
 
     if place == "ranked":
         breaks(type(served.chatbot), lambda _, update: [update.job])

@@ -131,7 +131,7 @@ def test_running_out_of_memory_is_one_line_and_does_not_block_the_corrected_comm
     data, tmp_path, command, succeeds, monkeypatch
 ):
     with monkeypatch.context() as patch:
-        patch.setattr(Trainer, "fresh_state", lambda *_: jax.numpy.zeros(2**60, "int8").block_until_ready())
+        patch.setattr(Trainer, "fresh_state", lambda *_: jax.numpy.zeros(2**48, "int8").block_until_ready())
         result = command("train", *tiny_flags(data, tmp_path / "run", {"model.ffn_width": 64}))
     assert result.status == 1 and "out of memory" in result.err.splitlines()[-1]
     succeeds("train", *tiny_flags(data, tmp_path / "run"))

@@ -18,6 +18,7 @@ import torch
 import transformers
 
 from jaxdialog import evaluation, experiment, export, loading, runtime
+from jaxdialog.config import DTYPES
 from jaxdialog.data.corpus import Corpus
 from jaxdialog.decoding.options import Decoder, Options
 from jaxdialog.models.gpt2 import export_params
@@ -153,9 +154,11 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3, help="timings of which the median is taken")
     parser.add_argument("--only", choices=("decoding", "training"))
     parser.add_argument("--compile_peer", action="store_true", help="use torch.compile for the peer's training step")
+    parser.add_argument("--dtype", choices=DTYPES, default="auto", help="of both; in float32 the replies should agree")
     flags = parser.parse_args()
     runtime.tune_process()
     source = loading.open_source(flags.model)
+    source = source._replace(config=source.config.replace({"model.dtype": flags.dtype}))
     if not source.run or source.config.model.norm != "pre":
         parser.error("--model must be the run folder of a pre-norm model")
     print(f"jax {jax.__version__}, torch {torch.__version__}, transformers {transformers.__version__}, {jax.devices()}")

@@ -60,6 +60,8 @@ def _decode_file(flags: argparse.Namespace, options: Options) -> None:
     # Every line is checked before any is decoded. A file is read twice for that; a pipe has to be held.
     held = None if file.is_file() and flags.input != "-" else list(_requests(file))
     total = sum(1 for _ in _requests(file)) if held is None else len(held)
+    if not total:
+        raise UserError(f"{file} is empty; give a context a line.")
     requests: Iterable[Request] = _requests(file) if held is None else held
 
     with output_file(flags, [file]) as stream:
