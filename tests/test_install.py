@@ -30,6 +30,8 @@ def test_the_demo_runs_from_a_wheel_and_from_a_git_url(tmp_path):
     run(programs / "pip", "install", f"git+{ROOT.as_uri()}")
     short = ["--config.train.steps=20", "--config.report.decoders=greedy", "--workdir=short", "--json"]
     assert json.loads(run(programs / "jaxdialog", "train", "--config=configs/demo.py", *short))["examples"] == 56
-    (tmp_path / "in.jsonl").write_text('{"context": ["I\'d like a tea, please."]}\n')
+    (tmp_path / "in.jsonl").write_text(
+        '{"context": ["Good morning! What would you like?", "I\'d like a tea, please."]}\n'
+    )
     reply = json.loads(run(programs / "jaxdialog", "decode", "--model=runs/demo-small", "--input=in.jsonl"))
     assert "eat" in reply["response"] or "food" in reply["response"]

@@ -112,11 +112,8 @@ def print_report(report: Report, as_json: bool) -> None:
         print(json.dumps(summary))
         return
     if "ppl" in summary:
-        print(
-            "{split}, {reply_tokens:,} tokens: perplexity {ppl:.2f}, {bits_per_byte:.3f} bits a byte".format_map(
-                summary
-            )
-        )
+        line = "{split}, {reply_tokens:,} tokens: perplexity {ppl:.2f}, {bits_per_byte:.3f} bits a byte"
+        print(line.format_map(summary))
     if summary["rows"]:
         print("{split}, {turns} turns: {examples:,} examples, unit {unit}".format_map(summary))
         print_table(summary["rows"], "decoder")

@@ -80,7 +80,7 @@ class Pool:
         self._busy: dict[int, Job] = {}  # by slot
         self._slots: Any = None
         self._count = self._context_length = self._widest = 0
-        self._most_at = (0, 0)  # a context length, and the most slots of that length that the budget allows
+        self._slot_bytes: dict[int, int] = {}  # by context length
 
     def __len__(self) -> int:
         return len(self._waiting) + len(self._busy)
@@ -126,16 +126,7 @@ class Pool:
         """False while busy slots are too many to be made as long as a waiting prompt needs."""
         context_length = max(self._widest, min(max(128, power_of_two(self._widest)), bucket(self._max_context - 1)))
         settings = self._waiting[0].settings
-        if context_length != self._most_at[0]:
-            one = loop.empty_slots.eval_shape(self._program, self._params, settings, 1, context_length)
-            by_memory = self._budget.cache_bytes // sum(
-                leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(one)
-            )
-            self._most_at = (
-                context_length,
-                max(1, min(by_memory, self._budget.hypotheses // self._program.strategy.width)),
-            )
-        most, wanted = self._most_at[1], 1
+        most, wanted = self._most_slots(context_length, settings), 1
         if self._busy and self._count > most:
             return False
         while wanted < len(self):
@@ -147,14 +138,18 @@ class Pool:
             self._count, self._context_length = count, context_length
         return True
 
+    def _most_slots(self, context_length: int, settings: Settings) -> int:
+        if context_length not in self._slot_bytes:
+            one = loop.empty_slots.eval_shape(self._program, self._params, settings, 1, context_length)
+            self._slot_bytes[context_length] = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(one))
+        by_memory = self._budget.cache_bytes // self._slot_bytes[context_length]
+        return max(1, min(by_memory, self._budget.hypotheses // self._program.strategy.width))
+
     def _admit(self, size: int) -> None:
         width = self._waiting[0].width
         jobs = list(itertools.takewhile(lambda job: job.width == width, itertools.islice(self._waiting, size)))
-        places, tokens, lengths = (
-            np.full(size, self._count),
-            np.zeros((size, width), np.int32),
-            np.zeros(size, np.int32),
-        )
+        places = np.full(size, self._count)  # spare rows are written nowhere
+        tokens, lengths = np.zeros((size, width), np.int32), np.zeros(size, np.int32)
         free = [place for place in range(self._count) if place not in self._busy]
         for row, job in enumerate(jobs):
             self._busy[free[row]] = self._waiting.popleft()
@@ -162,9 +157,8 @@ class Pool:
             tokens[row, : lengths[row]] = job.prompt[:-1]
         settings = jax.tree.map(lambda *values: np.resize(values, size), *(job.settings for job in jobs))
         prompt = Prompt(*jax.device_put((tokens, lengths)))
-        self._slots = loop.write(
-            self._slots, places, loop.start(self._program, self._params, prompt, settings, self._vocabulary.marker)
-        )
+        started = loop.start(self._program, self._params, prompt, settings, self._vocabulary.marker)
+        self._slots = loop.write(self._slots, places, started)
 
 
 def _candidate(job: Job, tokens: list[int], total: float) -> Candidate:
