@@ -11,6 +11,7 @@ import numpy as np
 from filelock import FileLock
 from numpy.typing import ArrayLike, DTypeLike
 
+from jaxdialog.data.text_files import TextFile
 from jaxdialog.runtime import cache_root
 from jaxdialog.version import __version__
 
@@ -34,6 +35,11 @@ def cached_folder(kind: str, inputs: Any, build: Callable[[Path], None]) -> Path
                 finally:
                     shutil.rmtree(partial, ignore_errors=True)
     return folder
+
+
+def sha256(file: TextFile) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()  # type: ignore[call-overload]
 
 
 def append_array(file: Path, values: ArrayLike, dtype: DTypeLike) -> None:

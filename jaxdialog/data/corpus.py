@@ -1,7 +1,6 @@
 """A corpus as the config names it: its dialogues by split, a tokenizer trained on it, and its token stores."""
 
 import functools
-import hashlib
 import itertools
 import json
 from collections import Counter
@@ -12,7 +11,7 @@ import numpy as np
 
 from jaxdialog.config import DataConfig
 from jaxdialog.console import log, progress_bar
-from jaxdialog.data.cache import cached_folder
+from jaxdialog.data.cache import cached_folder, sha256
 from jaxdialog.data.readers import READERS, custom
 from jaxdialog.data.readers.parts import Dropped, Part
 from jaxdialog.data.splitting import assign_splits
@@ -148,8 +147,7 @@ class Corpus:
 
 def _identity(file: TextFile) -> list[str]:
     """The name counts, because its ending can say how the file is read."""
-    with file.open("rb") as stream:
-        return [file.name, hashlib.file_digest(stream, "sha256").hexdigest()]  # type: ignore[call-overload]
+    return [file.name, sha256(file)]
 
 
 def without_blanks(texts: Iterable[str]) -> tuple[str, ...]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxdialog.data.cache import append_array, map_array
+from jaxdialog.data.cache import append_array, map_array, sha256
 from jaxdialog.data.tokenizer import Tokenizer
 from jaxdialog.types import Dialogue
 
@@ -70,8 +70,7 @@ class StoreWriter:
         sources = sorted({*self._source_starts, self._dialogues})
         digest = hashlib.sha256(json.dumps(sources).encode())
         for name in _ARRAYS:
-            with (self._folder / name).open("rb") as stream:
-                digest.update(hashlib.file_digest(stream, "sha256").digest())
+            digest.update(bytes.fromhex(sha256(self._folder / name)))
         facts = {"dtype": self._dtype, "sha256": digest.hexdigest(), "fragments": self._fragments, "sources": sources}
         (self._folder / "store.json").write_text(json.dumps(facts))
 

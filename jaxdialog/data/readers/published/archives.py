@@ -9,8 +9,7 @@ import zlib
 from pathlib import Path, PureWindowsPath
 
 from jaxdialog.console import log
-from jaxdialog.data.cache import cached_folder
-from jaxdialog.data.readers.published.files import sha256
+from jaxdialog.data.cache import cached_folder, sha256
 from jaxdialog.data.text_files import TextFile
 from jaxdialog.errors import UserError
 

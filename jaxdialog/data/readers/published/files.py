@@ -1,6 +1,5 @@
 """What the published readers share: the files of a path, and lines of tab-separated fields."""
 
-import hashlib
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,11 +9,6 @@ from jaxdialog.data.text_files import TextFile, lines
 from jaxdialog.errors import UserError
 
 _HEADER = re.compile(r"(post|query|context|src|source)\W+(reply|response|trg|tgt|target)\W*", re.IGNORECASE)
-
-
-def sha256(file: Path) -> str:
-    with file.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 def refuse_archives(files: list[Path]) -> list[Path]:

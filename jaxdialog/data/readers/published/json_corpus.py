@@ -6,9 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, cast
 
-from jaxdialog.data.cache import cached_folder
+from jaxdialog.data.cache import cached_folder, sha256
 from jaxdialog.data.readers.parts import SPLIT_NAMES, Dropped, Part, part_of, split_named_by
-from jaxdialog.data.readers.published.files import sha256
 from jaxdialog.data.text_files import MAX_LINE, TextFile, blocks, ending
 from jaxdialog.errors import UserError
 from jaxdialog.types import Dialogue
