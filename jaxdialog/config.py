@@ -59,6 +59,7 @@ class DataConfig:
     columns: str = setting("", may_change=True)
     speaker: str = setting("", may_change=True)
     targets: str = setting("all", one_of("all", "last"))
+    dedupe: bool = setting(False)
     tokenizer: str = setting("bpe", one_of("bpe", "char", "gpt2"))
     vocab_size: int = setting(8000, at_least(RESERVED_IDS))
     max_context: int | None = setting(None, at_least(2))
@@ -98,6 +99,7 @@ class ModelConfig:
     norm: str | None = setting(None, one_of("pre", "post"))
     dropout: float = setting(0.0, SHARE)
     dtype: str = setting("auto", one_of(*DTYPES))
+    attention: str = setting("auto", one_of("auto", "plain"), may_change=True)
 
 
 SHAPE_KEYS = ("layers", "width", "heads", "ffn_width", "positions", "norm")
@@ -129,6 +131,7 @@ class TrainConfig:
     batch_size: int = setting(8, at_least(1))
     microbatch_size: int | None = setting(None, at_least(1), may_change=True)
     fsdp: int = setting(1, at_least(1), may_change=True)
+    remat: bool = setting(False, may_change=True)
     log_every: int = setting(20, at_least(1), may_change=True)
     save_every: int = setting(200, at_least(1), may_change=True)
     validate_every: int | None = setting(None, at_least(1), may_change=True)
@@ -210,6 +213,8 @@ def parse_value(key: str, text: str) -> Any:
     kind, optional = value_type(key)
     if optional and text.lower() in ("none", "auto"):
         return None
+    if kind is bool:
+        return {"true": True, "false": False}.get(text.lower(), text)
     try:
         return kind(text)
     except ValueError:
@@ -223,7 +228,7 @@ def _checked(key: str, value: Any) -> Any:
     if kind is float and type(value) is int:
         value = float(value)
     if type(value) is not kind or (isinstance(value, float) and not math.isfinite(value)):
-        wanted = {int: "a whole number", float: "a finite number", str: "text"}[kind]
+        wanted = {int: "a whole number", float: "a finite number", str: "text", bool: "true or false"}[kind]
         raise UserError(f"{key} must be {wanted}, not {value!r}.")
     rule = FIELDS[key].metadata["rule"]
     if not rule.holds(value):

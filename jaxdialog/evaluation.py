@@ -72,7 +72,7 @@ def likelihood(loaded: LoadedModel, store: TokenStore) -> dict[str, Any]:
 
     mesh = make_mesh(devices=jax.local_devices()[:1])
     measured = validation.measure(loaded.model, loaded.params, counted_batches(), mesh)
-    bits_per_byte = measured.nll / math.log(2) / reply_bytes
+    bits_per_byte = measured.loss * measured.tokens / math.log(2) / reply_bytes
     return {"ppl": measured.perplexity, "bits_per_byte": bits_per_byte, "reply_tokens": measured.tokens}
 
 

@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float, Int
 
 Params = Any  # a tree of arrays: the model's Flax `params` collection
+# A layout's tree of arrays, with rows first. A row of zeros is padding. All have `targets` and its mask `is_reply`.
+Batch = Any
 SPLITS = ("train", "valid", "test")
 
 
@@ -35,11 +37,13 @@ class Rows(Protocol):
     """A split, laid out for a model."""
 
     source_starts: list[int]  # where each source's rows begin, and where the last one's end
+    group_starts: list[int]  # likewise for groups of rows that have one shape; a batch keeps to one group
+    row_length: int  # the most tokens in a row
 
     def __len__(self) -> int: ...
 
-    def batch(self, rows: Int[np.ndarray, "B"]) -> PackedBatch:
-        """The arrays of these rows. Row -1 is all padding."""
+    def batch(self, rows: Int[np.ndarray, "B"], group: int = 0) -> Batch:
+        """The arrays of these rows of one group. Row -1 is all padding."""
 
 
 class LossSums(NamedTuple):
@@ -49,6 +53,7 @@ class LossSums(NamedTuple):
     nll: Float[Array, ""]  # of reply tokens alone, unsmoothed
     reply_tokens: Float[Array, ""]
     tokens: Float[Array, ""]  # all that are not padding
+    terms: dict[str, Float[Array, ""]]  # other parts of the loss, unweighted, to be logged; "kl" also bounds perplexity
 
 
 class Prompt(NamedTuple):
@@ -56,6 +61,7 @@ class Prompt(NamedTuple):
 
     tokens: Int[Array, "B C"]
     lengths: Int[Array, "B"]
+    marker: Int[Array, ""]  # the id that stands between turns
 
 
 class Progress(NamedTuple):
@@ -66,3 +72,4 @@ class Progress(NamedTuple):
     best_nll: float | None = None
     stale_validations: int = 0
     unlogged: tuple[float, ...] = (0.0, 0.0, 0.0, 0.0)  # LossSums of the steps since the last training line
+    unlogged_terms: dict[str, float] | None = None

@@ -24,7 +24,7 @@ PIECES = [b"a", b" B", b"c", b"b", b" ", b"f", b"g", b"h", b"i", b"j", b"k"]
 class Scripted(nn.Module):
     """Looks its logits up by the prompt's first token and the whole reply so far, which it holds as state."""
 
-    def prefill(self, prompt, hypotheses, reply_length):
+    def prefill(self, prompt, hypotheses, reply_length, keys):
         return prompt.tokens[:, 0], jnp.zeros((len(prompt.lengths), hypotheses), jnp.int32)
 
     def step(self, shared, state, tokens, clock):

@@ -47,7 +47,7 @@ def test_cached_steps_equal_the_full_pass_for_ragged_prompts_and_reordered_hypot
     generator = np.random.default_rng(0)
     lengths = np.array([0, 3, 12])
     padded = generator.integers(128, size=(3, 12))  # the padding holds random ids
-    shared, state = model.apply(variables, Prompt(padded, lengths), 2, 5, method="prefill")
+    shared, state = model.apply(variables, Prompt(padded, lengths, 0), 2, 5, None, method="prefill")
     histories = [[list(row[:length])] * 2 for row, length in zip(padded, lengths, strict=True)]
     step = jax.jit(lambda *arguments: model.apply(variables, *arguments, method="step"))
     for clock in range(5):
@@ -64,10 +64,10 @@ def test_cached_steps_equal_the_full_pass_for_ragged_prompts_and_reordered_hypot
 
 def test_hypotheses_share_one_copy_of_the_context():
     model = tiny_model()
-    prompt = Prompt(jnp.zeros((3, 12), int), jnp.ones(3, int))
+    prompt = Prompt(jnp.zeros((3, 12), int), jnp.ones(3, int), 0)
 
     def context_size(hypotheses):
-        shared, _ = model.apply({"params": random_params(model)}, prompt, hypotheses, 5, method="prefill")
+        shared, _ = model.apply({"params": random_params(model)}, prompt, hypotheses, 5, None, method="prefill")
         return sum(leaf.size for leaf in jax.tree.leaves(shared))
 
     assert context_size(32) == context_size(1)

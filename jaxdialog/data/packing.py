@@ -81,6 +81,7 @@ class PackedRows:
         self.windows = map_array(folder / "windows", WINDOW)
         self._row_starts = map_array(folder / "row_starts", np.int64)
         self.source_starts: list[int] = map_array(folder / "source_starts", np.int64).tolist()
+        self.group_starts = [0, len(self)]
 
     def __len__(self) -> int:
         return len(self._row_starts) - 1
@@ -109,7 +110,7 @@ class PackedRows:
         last_tokens = self.store.tokens[windows["persona_start"] + windows["persona_length"] - 1]
         return int(np.count_nonzero(last_tokens != self.store.tokenizer.marker))
 
-    def batch(self, rows: Int[np.ndarray, "B"]) -> PackedBatch:
+    def batch(self, rows: Int[np.ndarray, "B"], group: int = 0) -> PackedBatch:
         firsts = self._row_starts[rows]
         counts = np.where(rows < 0, 0, self._row_starts[rows + 1] - firsts)
         place_in_row = counting(counts)

@@ -1,5 +1,6 @@
 """The order of rows. A training batch is a function of the seed and the step, so resuming needs only the step."""
 
+import bisect
 import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
@@ -7,25 +8,35 @@ from collections.abc import Iterator, Sequence
 import grain
 import numpy as np
 
-from jaxdialog.types import PackedBatch, Rows
+from jaxdialog.types import Batch, Rows
 
 
 @contextlib.contextmanager
 def training_batches(
     rows: Rows, batch_size: int, seed: int, done_steps: int, weights: Sequence[float] = ()
-) -> Iterator[Iterator[PackedBatch]]:
+) -> Iterator[Iterator[Batch]]:
     """Endless, reshuffled at each epoch, and built ahead by one thread. Weights are the sources' shares of rows."""
-    ranges = itertools.pairwise(rows.source_starts if weights else (0, len(rows)))
-    orders = [grain.MapDataset.range(start, end).shuffle(seed).repeat() for start, end in ranges]
-    order = grain.MapDataset.mix(orders, weights) if len(orders) > 1 else orders[0]
-    batches = order[done_steps * batch_size :].batch(batch_size, batch_fn=np.array).map(rows.batch)
+
+    def shuffled(starts: Sequence[int]) -> list[grain.MapDataset]:
+        return [grain.MapDataset.range(*bounds).shuffle(seed).repeat() for bounds in itertools.pairwise(starts)]
+
+    def mixed(parts: list[grain.MapDataset], shares: Sequence[float]) -> grain.MapDataset:
+        return grain.MapDataset.mix(parts, shares) if len(parts) > 1 else parts[0]
+
+    def build(numbers: np.ndarray) -> Batch:
+        return rows.batch(numbers, bisect.bisect_right(rows.group_starts, numbers[0]) - 1)
+
+    orders = [mixed(shuffled(rows.source_starts), weights)] if weights else shuffled(rows.group_starts)
+    order = mixed([each.batch(batch_size, batch_fn=np.array) for each in orders], np.diff(rows.group_starts).tolist())
+    batches = order[done_steps:].map(build)
     iterator = iter(batches.to_iter_dataset(grain.ReadOptions(num_threads=1, prefetch_buffer_size=4)))
     with contextlib.closing(iterator):
         yield iterator
 
 
-def ordered_batches(rows: Rows, batch_size: int) -> Iterator[PackedBatch]:
-    """Each row once. Empty rows fill the last batch."""
-    for first in range(0, len(rows), batch_size):
-        numbers = np.arange(first, first + batch_size)
-        yield rows.batch(np.where(numbers < len(rows), numbers, -1))
+def ordered_batches(rows: Rows, batch_size: int) -> Iterator[Batch]:
+    """Each row once. Empty rows fill each group's last batch."""
+    for group, (start, end) in enumerate(itertools.pairwise(rows.group_starts)):
+        for first in range(start, end, batch_size):
+            numbers = np.arange(first, first + batch_size)
+            yield rows.batch(np.where(numbers < end, numbers, -1), group)

@@ -12,6 +12,8 @@ from jaxdialog.decoding import constraints
 from jaxdialog.decoding.search import Hypotheses, Settings, Step, Strategy, Vocabulary
 from jaxdialog.types import Params, Prompt
 
+_PREFILL_STREAM = 2**31 - 1  # lower numbers are the hypotheses'
+
 
 class Program(NamedTuple):
     """What a compiled loop depends on, beside the shape of its slots."""
@@ -34,14 +36,15 @@ class Slots(NamedTuple):
 
 
 @functools.partial(jax.jit, static_argnames="program")
-def start(program: Program, params: Params, prompt: Prompt, settings: Settings, marker: Array) -> Slots:
+def start(program: Program, params: Params, prompt: Prompt, settings: Settings) -> Slots:
     """Prefills prompts into slots of their own size."""
     model, strategy, reply_length, _ = program
     count = len(prompt.lengths)
-    shared, state = model.apply({"params": params}, prompt, strategy.width, reply_length, method="prefill")
+    keys = jax.vmap(jax.random.fold_in, (0, None))(settings.keys(), _PREFILL_STREAM)
+    shared, state = model.apply({"params": params}, prompt, strategy.width, reply_length, keys, method="prefill")
 
     def empty(log_prob: Float[Array, "N"]) -> Hypotheses:
-        return Hypotheses(jnp.full((count, len(log_prob), reply_length), marker), jnp.tile(log_prob, (count, 1)))
+        return Hypotheses(jnp.full((count, len(log_prob), reply_length), prompt.marker), jnp.tile(log_prob, (count, 1)))
 
     live, finished = empty(strategy.start()), empty(jnp.full(strategy.results, -jnp.inf, jnp.float32))
     word_state, clock = jnp.zeros((count, strategy.width), jnp.int16), jnp.zeros(count, jnp.int32)
@@ -51,9 +54,9 @@ def start(program: Program, params: Params, prompt: Prompt, settings: Settings, 
 @functools.partial(jax.jit, static_argnames=("program", "count", "context_length"))
 def empty_slots(program: Program, params: Params, settings: Settings, count: int, context_length: int) -> Slots:
     """`settings` are any one prompt's, for their types."""
-    prompt = Prompt(jnp.zeros((count, context_length), jnp.int32), jnp.zeros(count, jnp.int32))
+    prompt = Prompt(jnp.zeros((count, context_length), jnp.int32), jnp.zeros(count, jnp.int32), jnp.int32(0))
     settings = jax.tree.map(lambda value: jnp.full(count, value), settings)
-    shapes = start.eval_shape(program, params, prompt, settings, jnp.int32(0))
+    shapes = start.eval_shape(program, params, prompt, settings)
     return jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype), shapes)
 
 
@@ -69,9 +72,7 @@ def run(
 ) -> Slots:
     """Decodes until so many slots are free, or for so many steps."""
     settings, rows = slots.settings, jnp.arange(len(slots.clock))
-    keys = jax.vmap(lambda seed, example: jax.random.fold_in(jax.random.key(seed), example))(
-        settings.seed, settings.example
-    )
+    keys = settings.keys()
 
     def goes_on(carry: tuple[Array, Slots]) -> Array:
         return (carry[0] < most_steps) & (jnp.sum(~carry[1].is_busy) < until_free)

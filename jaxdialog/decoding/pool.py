@@ -156,8 +156,8 @@ class Pool:
             places[row], lengths[row] = free[row], len(job.prompt) - 1
             tokens[row, : lengths[row]] = job.prompt[:-1]
         settings = jax.tree.map(lambda *values: np.resize(values, size), *(job.settings for job in jobs))
-        prompt = Prompt(*jax.device_put((tokens, lengths)))
-        started = loop.start(self._program, self._params, prompt, settings, self._vocabulary.marker)
+        prompt = Prompt(jax.device_put(tokens), jax.device_put(lengths), self._vocabulary.marker)
+        started = loop.start(self._program, self._params, prompt, settings)
         self._slots = loop.write(self._slots, places, started)
 
 

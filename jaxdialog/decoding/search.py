@@ -2,6 +2,7 @@
 
 from typing import NamedTuple, Protocol
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Key, UInt32
 
@@ -35,6 +36,9 @@ class Settings(NamedTuple):
     top_p: Float[Array, "B"]
     length_penalty: Float[Array, "B"]
     repetition_cost: Float[Array, "B"]
+
+    def keys(self) -> Key[Array, "B"]:
+        return jax.vmap(jax.random.fold_in)(jax.vmap(jax.random.key)(self.seed), self.example)
 
 
 class Vocabulary(NamedTuple):

@@ -27,6 +27,7 @@ def joint_loss(
         nll=jnp.sum(jax.lax.stop_gradient(nll) * batch.is_reply),
         reply_tokens=jnp.sum(batch.is_reply, dtype=jnp.float32),
         tokens=jnp.sum(batch.segments > 0, dtype=jnp.float32),
+        terms={},
     )
 
 

@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int, Key
 
 from jaxdialog.config import LossConfig
 from jaxdialog.models import attention
 from jaxdialog.models.attention import KeysValues
 from jaxdialog.models.layers import Dense, dropout, layer_norm, normal_init
-from jaxdialog.models.loss import joint_loss
+from jaxdialog.models.loss import cross_entropy, joint_loss
 from jaxdialog.models.products import matmul
 from jaxdialog.runtime import on_cpu
 from jaxdialog.sharding import keep_rows_split
@@ -80,11 +81,21 @@ class TransformerLM(nn.Module):
         """All logits, without dropout. Training never needs them; see `loss`."""
         return self._logits(self._read(batch, None))
 
-    def loss(self, batch: PackedBatch, loss: LossConfig, keys: Key[Array, "B"] | None = None) -> LossSums:
+    def loss(
+        self, batch: PackedBatch, loss: LossConfig, keys: Key[Array, "B"] | None = None, step: ArrayLike = 0
+    ) -> LossSums:
         """Dropout is on if there are keys."""
         return joint_loss(self._read(batch, keys), self.token_table, batch, loss, self.dtype)
 
-    def prefill(self, prompt: Prompt, hypotheses: int, reply_length: int) -> tuple[Context, list[KeysValues]]:
+    def score(self, batch: PackedBatch) -> Float[Array, "B"]:
+        """The log-probability of each row's replies."""
+        weights = batch.is_reply.astype(jnp.float32)
+        _, nll = cross_entropy(self._read(batch, None), self.token_table, batch.targets, weights, 0.0, self.dtype)
+        return -nll.sum(axis=1)
+
+    def prefill(
+        self, prompt: Prompt, hypotheses: int, reply_length: int, keys: Key[Array, "B"]
+    ) -> tuple[Context, list[KeysValues]]:
         """The context's keys and values, once for each prompt, and an empty reply cache for each hypothesis."""
         # A CPU would convert a whole bfloat16 cache to float32 and back at every write.
         cache_dtype = jnp.dtype(jnp.float32) if on_cpu() else self.dtype

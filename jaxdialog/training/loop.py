@@ -14,7 +14,7 @@ from jaxdialog.errors import Interrupted, UserError
 from jaxdialog.training.signals import deferred_signals
 from jaxdialog.training.step import StepResult, Trainer, TrainState
 from jaxdialog.training.validation import Likelihood
-from jaxdialog.types import LossSums, PackedBatch, Params, Progress
+from jaxdialog.types import Batch, Params, Progress
 
 
 def has_stopped_early(progress: Progress, config: TrainConfig) -> bool:
@@ -37,7 +37,7 @@ class Loop:
         self._saved_step = self.progress.step
         self._busy_seconds = self._busy_tokens = 0.0  # in steps alone, since the last line
 
-    def run(self, state: TrainState, batches: Iterator[PackedBatch]) -> Progress:
+    def run(self, state: TrainState, batches: Iterator[Batch]) -> Progress:
         """A step's line is written before its checkpoint, so a resumed run only has later lines to discard."""
         bar = progress_bar("Training", self.total_steps, self.progress.step)
         with deferred_signals() as signals, bar as self._update_bar:
@@ -62,7 +62,7 @@ class Loop:
         return step % interval == 0 or step == self.total_steps
 
     def _steps_until_due(
-        self, state: TrainState, batches: Iterator[PackedBatch], signals: list[int]
+        self, state: TrainState, batches: Iterator[Batch], signals: list[int]
     ) -> tuple[TrainState, StepResult]:
         """Results are fetched a step late, so the device does not wait for the host."""
         intervals = (self.config.log_every, self.config.save_every, self.validate_every)
@@ -80,8 +80,9 @@ class Loop:
         result = jax.tree.map(float, jax.device_get(result))
         sums: Any = result.sums
         self._require_finite(self.progress.step + 1, sums.total, float(result.grad_norm))
-        unlogged = tuple(old + new for old, new in zip(self.progress.unlogged, sums, strict=True))
-        self.progress = self.progress._replace(step=self.progress.step + 1, unlogged=unlogged)
+        unlogged = tuple(old + new for old, new in zip(self.progress.unlogged, sums[:-1], strict=True))
+        terms = {name: (self.progress.unlogged_terms or {}).get(name, 0) + value for name, value in sums.terms.items()}
+        self.progress = self.progress._replace(step=self.progress.step + 1, unlogged=unlogged, unlogged_terms=terms)
         started, self._clock = self._clock, time.perf_counter()
         self._busy_seconds += self._clock - started
         self._busy_tokens += sums.tokens
@@ -100,15 +101,15 @@ class Loop:
             )
 
     def _training_line(self, result: StepResult) -> dict[str, Any]:
-        sums: Any = LossSums(*self.progress.unlogged)  # type: ignore[arg-type]
-        line = {
-            "loss": sums.total / max(sums.reply_tokens, 1),
-            "reply_nll": sums.nll / max(sums.reply_tokens, 1),
+        total, nll, reply_tokens, _ = self.progress.unlogged
+        sums = {"loss": total, "reply_nll": nll} | (self.progress.unlogged_terms or {})
+        line: dict[str, Any] = {name: value / max(reply_tokens, 1) for name, value in sums.items()}
+        line |= {
             "grad_norm": result.grad_norm,
             "learning_rate": result.learning_rate,
             "tokens_per_second": round(self._busy_tokens / self._busy_seconds, 1),
         }
-        self.progress = self.progress._replace(unlogged=Progress().unlogged)
+        self.progress = self.progress._replace(unlogged=Progress().unlogged, unlogged_terms=None)
         self._busy_seconds = self._busy_tokens = 0.0
         return line
 
@@ -121,6 +122,7 @@ class Loop:
             self._require_finite(step, valid.nll)
         if validate:
             line |= {"valid_loss": valid.loss, "valid_ppl": valid.perplexity}
+            line |= {f"valid_{name}": value / valid.tokens for name, value in valid.terms.items()}
             if self.progress.best_nll is None or valid.loss < self.progress.best_nll:
                 self.progress = self.progress._replace(best_step=step, best_nll=valid.loss, stale_validations=0)
             else:
@@ -136,5 +138,9 @@ class Loop:
 
 
 def _describe(line: dict[str, Any]) -> str:
-    formats = {"loss": "loss {:.3f}", "tokens_per_second": "{:,.0f} tokens/s", "valid_ppl": "valid ppl {:.2f}"}
+    formats = {"loss": "loss {:.3f}"}
+    if "kl" in line:
+        formats |= {"reply_nll": "nll {:.3f}", "kl": "kl {:.3f}", "bag_of_words": "bag of words {:.3f}"}
+    bound = "at most " if "valid_kl" in line else ""
+    formats |= {"tokens_per_second": "{:,.0f} tokens/s", "valid_ppl": f"valid ppl {bound}{{:.2f}}"}
     return "  ".join(form.format(line[key]) for key, form in formats.items() if key in line)

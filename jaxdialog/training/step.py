@@ -16,7 +16,7 @@ from jaxdialog import sharding
 from jaxdialog.config import LossConfig
 from jaxdialog.runtime import on_cpu
 from jaxdialog.training.optimizer import Schedule
-from jaxdialog.types import LossSums, PackedBatch, Params
+from jaxdialog.types import Batch, LossSums, Params
 
 CPU_MICROBATCH_TOKENS, ACCELERATOR_MICROBATCH_TOKENS = 2048, 16384  # on each device
 _INIT_STREAM, _DROPOUT_STREAM = range(2)
@@ -38,13 +38,16 @@ def default_microbatch(row_length: int) -> int:
     return max(1, (CPU_MICROBATCH_TOKENS if on_cpu() else ACCELERATOR_MICROBATCH_TOKENS) // row_length)
 
 
-def split_batch(batch: PackedBatch, rows_per_device: int, mesh: Mesh) -> PackedBatch:
-    """[B, T] to equal microbatches [A, B / A, T]. Empty rows fill the end, so any batch suits any mesh."""
-    rows = len(batch.inputs)
+def split_batch(batch: Batch, rows_per_device: int, mesh: Mesh) -> Batch:
+    """[B, …] to equal microbatches [A, B / A, …]. Empty rows fill the end, so any batch suits any mesh."""
+    rows = len(batch.targets)
     count = -(-rows // (rows_per_device * mesh.size))
     size = -(-rows // (count * mesh.size)) * mesh.size
-    split = jax.tree.map(lambda x: np.pad(x, ((0, count * size - rows), (0, 0))).reshape(count, size, -1), batch)
-    return jax.device_put(split, sharding.rows_sharding(mesh, axis=1))
+
+    def split(x: np.ndarray) -> np.ndarray:
+        return np.pad(x, [(0, count * size - rows)] + [(0, 0)] * (x.ndim - 1)).reshape(count, size, *x.shape[1:])
+
+    return jax.device_put(jax.tree.map(split, batch), sharding.rows_sharding(mesh, axis=1))
 
 
 @dataclass(frozen=True)
@@ -82,14 +85,14 @@ class Trainer:
         params = jax.device_put(params, self._shardings.params)
         return TrainState(params, jax.jit(self.optimizer.init, out_shardings=self._shardings.optimizer)(params))
 
-    def step(self, state: TrainState, batch: PackedBatch, number: int) -> tuple[TrainState, StepResult]:
+    def step(self, state: TrainState, batch: Batch, number: int) -> tuple[TrainState, StepResult]:
         """Takes step `number`, counted from 1. `state` is given up."""
         with jax.set_mesh(self.mesh):
             return self._jitted_step(state, split_batch(batch, self.microbatch_size, self.mesh), np.int32(number))
 
     @functools.cached_property
     def _jitted_step(self) -> Any:
-        def train_step(state: TrainState, microbatches: PackedBatch, number: Array) -> tuple[TrainState, StepResult]:
+        def train_step(state: TrainState, microbatches: Batch, number: Array) -> tuple[TrainState, StepResult]:
             sums, grads = self.gradients(state.params, microbatches, number)
             updates, optimizer = self.optimizer.update(grads, state.optimizer, state.params)
             result = StepResult(sums, optax.tree.norm(grads), self.schedule(number))
@@ -97,15 +100,15 @@ class Trainer:
 
         return jax.jit(train_step, out_shardings=(self._shardings, sharding.replicated(self.mesh)), donate_argnums=0)
 
-    def gradients(self, params: Params, microbatches: PackedBatch, number: Int[Array, ""]) -> tuple[LossSums, Params]:
+    def gradients(self, params: Params, microbatches: Batch, number: Int[Array, ""]) -> tuple[LossSums, Params]:
         """The gradient of the whole batch's loss: sums over all microbatches, divided once."""
-        count, size = microbatches.inputs.shape[:2]
+        count, size = microbatches.targets.shape[:2]
         step_key = jax.random.fold_in(jax.random.fold_in(jax.random.key(self.seed), _DROPOUT_STREAM), number)
 
         def total(params: Params, index: Array | int) -> tuple[Array, LossSums]:
             keys = jax.vmap(functools.partial(jax.random.fold_in, step_key))(index * size + jnp.arange(size))
             batch = jax.tree.map(lambda x: x[index], microbatches)
-            sums: Any = self.model.apply({"params": params}, batch, self.loss, keys, method="loss")
+            sums: Any = self.model.apply({"params": params}, batch, self.loss, keys, number, method="loss")
             return sums.total, sums
 
         def add(index: Array, so_far: Any) -> Any:
@@ -114,6 +117,6 @@ class Trainer:
         if count == 1:
             grads, sums = jax.grad(total, has_aux=True)(params, 0)
         else:
-            zeros = optax.tree.zeros_like(params), LossSums(*jnp.zeros(len(LossSums._fields)))
+            zeros = optax.tree.zeros_like((params, jax.eval_shape(total, params, 0)[1]))
             grads, sums = jax.lax.fori_loop(0, count, add, zeros)
         return sums, jax.tree.map(lambda grad: grad / jnp.maximum(sums.reply_tokens, 1), grads)

@@ -11,16 +11,22 @@ from jax.sharding import Mesh
 
 from jaxdialog import sharding
 from jaxdialog.config import LossConfig
-from jaxdialog.types import LossSums, PackedBatch, Params
+from jaxdialog.types import Batch, Params
 
 
 class Likelihood(NamedTuple):
     nll: float  # summed over reply tokens, end markers included
     tokens: int
+    terms: dict[str, float]  # as in LossSums
+
+    @property
+    def is_bound(self) -> bool:
+        """A latent model's likelihood cannot be computed, so its NLL and KL stand for it."""
+        return "kl" in self.terms
 
     @property
     def loss(self) -> float:
-        return self.nll / self.tokens
+        return (self.nll + self.terms.get("kl", 0)) / self.tokens
 
     @property
     def perplexity(self) -> float:
@@ -28,12 +34,13 @@ class Likelihood(NamedTuple):
 
 
 @functools.partial(jax.jit, static_argnames="model")
-def _sums(model: nn.Module, params: Params, batch: PackedBatch) -> Any:
+def _sums(model: nn.Module, params: Params, batch: Batch) -> Any:
     return model.apply({"params": params}, batch, LossConfig(), method="loss")
 
 
-def measure(model: nn.Module, params: Params, batches: Iterable[PackedBatch], mesh: Mesh) -> Likelihood:
+def measure(model: nn.Module, params: Params, batches: Iterable[Batch], mesh: Mesh) -> Likelihood:
     with jax.set_mesh(mesh):
         placed = (jax.device_put(batch, sharding.rows_sharding(mesh)) for batch in batches)
-        sums: list[LossSums] = [jax.device_get(_sums(model, params, batch)) for batch in placed]
-    return Likelihood(sum(float(each.nll) for each in sums), sum(int(each.reply_tokens) for each in sums))
+        sums = [jax.device_get(_sums(model, params, batch)) for batch in placed]
+    total = jax.tree.map(lambda *values: sum(map(float, values)), *sums)
+    return Likelihood(total.nll, int(total.reply_tokens), total.terms)
