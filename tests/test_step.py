@@ -39,11 +39,11 @@ def sgd_trainer(microbatch_size, mesh=None, dropout=0.0, seed=0):
 def one_step(trainer, batch, number=1):
     state, result = trainer.step(trainer.fresh_state(random_params(trainer.model)), batch, number)
     grads = jax.tree.map(lambda old, new: (old - np.asarray(new)) / RATE, random_params(trainer.model), state.params)
-    return jax.device_get(result.sums[:-1]), grads
+    return jax.device_get(result.sums), grads
 
 
 def assert_same_step(actual, expected):
-    np.testing.assert_allclose(actual[0], expected[0], rtol=1e-5)
+    np.testing.assert_allclose(jax.tree.leaves(actual[0]), jax.tree.leaves(expected[0]), rtol=1e-5)
     assert_trees_close(actual[1], expected[1])
 
 
