@@ -168,7 +168,7 @@ def test_a_seed_repeats_a_talk_whose_turns_differ(loaded):
 def test_a_long_chat_keeps_persona_newest_turns_and_budget_and_compiles_little(loaded, jobs):
     config, tokenizer = loaded.config.replace({"chat.history": 1000}), loaded.tokenizer
     talk = Chatbot(Responder(loaded._replace(config=config))).conversation(["I farm."], decoder="topk:20")
-    jitted = loop.start, loop.empty_slots, loop.write, loop.run
+    jitted = loop.prefill, loop.resize, loop.write, loop.run
     before, persona = [function._cache_size() for function in jitted], ids(tokenizer, "I farm.")
     for number in range(200):
         text = "Is it raining? " * 666 + "It is now." if number == 100 else f"Turn {number}." + " Hi" * (number % 9)

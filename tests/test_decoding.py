@@ -65,6 +65,11 @@ def decode(engine, prompts, decoder, first_example=0, **options):
     return [candidates for _, candidates in sorted(finished)]
 
 
+def set_budget(monkeypatch, budget):
+    for name in ("CPU_BUDGET", "ACCELERATOR_BUDGET"):
+        monkeypatch.setattr(pool, name, budget)
+
+
 def engine_for(model, params, vocab, marker, max_reply, banned=(), blank=()):
     pieces = [b"" if token in (marker, *banned) else piece for token, piece in enumerate(PIECES[:vocab])]
     return Scheduler(model, params, pieces, np.isin(range(vocab), [marker, *blank]), marker, 64, max_reply)
@@ -76,7 +81,7 @@ def scripted(table, **masks):
 
 @pytest.mark.parametrize("best_of", [1, 10])
 def test_a_wide_beam_equals_exhaustive_search(best_of, monkeypatch):
-    monkeypatch.setattr(pool, "CPU_BUDGET", Budget(4 * 320, 2**30, 64))  # four rows at a time, refilled
+    set_budget(monkeypatch, Budget(4 * 320, 2**30, 64, True))  # four rows at a time, refilled
     table = script()
     results = decode(scripted(table), [[row, END] for row in range(12)], "beam:320", best_of=best_of)
     for row, candidates in enumerate(results):
@@ -219,7 +224,7 @@ def test_scores_are_teacher_forced_and_batch_mates_buckets_and_refills_change_no
     assert len({len(each.tokens) for candidates in together for each in candidates}) > 1
 
     alone = [decode(ENGINE, [prompt], decoder, index, **options)[0] for index, prompt in enumerate(PROMPTS)]
-    monkeypatch.setattr(pool, "CPU_BUDGET", Budget(6, 2**30, 64))
+    set_budget(monkeypatch, Budget(6, 2**30, 64, True))
     for other in (alone, decode(ENGINE, PROMPTS, decoder, **options)):
         for actual, expected in zip(itertools.chain(*other), itertools.chain(*together), strict=True):
             assert actual.tokens == expected.tokens and actual.log_prob == pytest.approx(expected.log_prob, abs=1e-4)
@@ -237,15 +242,16 @@ def test_a_seed_repeats_its_replies_and_another_does_not():
     assert first == again != other
 
 
-def test_compilations_stay_within_the_number_of_buckets():
-    before = loop.run._cache_size(), loop.start._cache_size()
+def test_compilations_stay_within_the_number_of_buckets(monkeypatch):
+    set_budget(monkeypatch, pool.CPU_BUDGET)
+    before = loop.run._cache_size(), loop.prefill._cache_size()
     lengths = range(1, 51)
     for n in lengths:
         options = {"temperature": 0.5 + n / 50, "max_tokens": 1 + n % 8, "seed": n}
         ((candidate, _),) = decode(ENGINE, [[1] * n + [0]], f"topk:{1 + n % 10},topp:{n / 50}", best_of=2, **options)
         assert len(candidate.tokens) <= options["max_tokens"]
     buckets = len({pool.bucket(n) for n in lengths})
-    assert (loop.run._cache_size() - before[0], loop.start._cache_size() - before[1]) == (1, buckets) == (1, 3)
+    assert (loop.run._cache_size() - before[0], loop.prefill._cache_size() - before[1]) == (1, buckets) == (1, 3)
 
 
 def test_equation_5_counts_the_end_marker_and_takes_natural_logs():
@@ -377,7 +383,7 @@ def test_a_steady_stream_of_one_kind_of_job_does_not_starve_another(monkeypatch)
 
 
 def test_a_long_prompt_waits_rather_than_take_a_pool_past_its_memory(monkeypatch):
-    monkeypatch.setattr(pool, "CPU_BUDGET", Budget(48, 80_000, 64))
+    set_budget(monkeypatch, Budget(48, 80_000, 64, True))
     engine, sizes, run = engine_for(MODEL, PARAMS, 11, 0, 8), [], loop.run
 
     def measured(program, params, slots, *rest):
@@ -393,3 +399,31 @@ def test_a_long_prompt_waits_rather_than_take_a_pool_past_its_memory(monkeypatch
     while queue:
         finished += sum(update.candidates is not None for update in queue.advance())
     assert finished == 5 and sizes[0][0] == 4 > sizes[-1][0] and max(size for _, size in sizes) <= 80_000
+
+
+@pytest.mark.parametrize("fits_closely", [True, False])
+def test_a_pool_that_grows_longer_and_then_shrinks_gives_the_uncached_models_replies(fits_closely, monkeypatch):
+    set_budget(monkeypatch, Budget(16, 2**30, 256, fits_closely))
+    model, shapes, run = tiny_model(vocab_size=11, positions=256), [], loop.run
+    params, generator = random_params(model, 3), np.random.default_rng(0)
+    engine = Scheduler(model, params, [b"", *PIECES[1:]], np.arange(11) == 0, 0, 160, 8)
+
+    def measured(program, params, slots, *rest):
+        shapes.append(slots.shared.layers[0].values.shape[::2])
+        return run(program, params, slots, *rest)
+
+    monkeypatch.setattr(loop, "run", measured)
+    queue, found = Queue(engine, growth=2), {}
+    for number, length in enumerate([*range(1, 25), 130, 140, 159]):
+        options = Options(
+            Decoder.parse("greedy"), min_tokens=8 if length == 140 else 2, max_tokens=8 if length == 140 else 2
+        )
+        queue.submit(engine.job([*generator.integers(1, 11, length), 0], options, number))
+    while queue:
+        found |= {job: candidates[0] for job, _, candidates in queue.advance(None)}
+    assert len(found) == 27
+    assert list(dict.fromkeys(shapes)) == ([(16, 128), (16, 192), (4, 192)] if fits_closely else [(16, 192)])
+    for job, candidate in found.items():
+        log_probs = oracle_log_probs(model, params, job.prompt + candidate.tokens[:-1])[job.length :]
+        assert (log_probs[:, 1:].argmax(-1) + 1).tolist() == candidate.tokens
+        assert candidate.log_prob == pytest.approx(log_probs[:, 1:].max(-1).sum(), abs=1e-4)

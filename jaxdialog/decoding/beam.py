@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxdialog.decoding.search import Hypotheses, Step
@@ -14,8 +15,8 @@ class Beam:
     width: int
     results: int = 1
 
-    def start(self) -> Float[Array, "N"]:
-        return jnp.where(jnp.arange(self.width) == 0, 0.0, -jnp.inf)  # equal beams would pick equal tokens
+    def start(self) -> Float[np.ndarray, "N"]:
+        return np.where(np.arange(self.width) == 0, np.float32(0), -np.inf)  # equal beams would pick equal tokens
 
     def advance(
         self,

@@ -35,29 +35,46 @@ class Slots(NamedTuple):
     is_busy: Bool[Array, "B"]
 
 
-@functools.partial(jax.jit, static_argnames="program")
 def start(program: Program, params: Params, prompt: Prompt, settings: Settings) -> Slots:
     """Prefills prompts into slots of their own size."""
     model, strategy, reply_length, _ = program
-    count = len(prompt.lengths)
+    return prefill(model, strategy.results, reply_length, params, prompt, settings, strategy.start())
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def prefill(
+    model: nn.Module, results: int, length: int, params: Params, prompt: Prompt, settings: Settings, first: Array
+) -> Slots:
+    """Knows only the strategy's sizes, so that decoders share its compilations."""
+    count, width = len(prompt.lengths), len(first)
     keys = jax.vmap(jax.random.fold_in, (0, None))(settings.keys(), _PREFILL_STREAM)
-    shared, state = model.apply({"params": params}, prompt, strategy.width, reply_length, keys, method="prefill")
+    shared, state = model.apply({"params": params}, prompt, width, length, keys, method="prefill")
 
     def empty(log_prob: Float[Array, "N"]) -> Hypotheses:
-        return Hypotheses(jnp.full((count, len(log_prob), reply_length), prompt.marker), jnp.tile(log_prob, (count, 1)))
+        return Hypotheses(jnp.full((count, len(log_prob), length), prompt.marker), jnp.tile(log_prob, (count, 1)))
 
-    live, finished = empty(strategy.start()), empty(jnp.full(strategy.results, -jnp.inf, jnp.float32))
-    word_state, clock = jnp.zeros((count, strategy.width), jnp.int16), jnp.zeros(count, jnp.int32)
+    live, finished = empty(first), empty(jnp.full(results, -jnp.inf, jnp.float32))
+    word_state, clock = jnp.zeros((count, width), jnp.int16), jnp.zeros(count, jnp.int32)
     return Slots(shared, state, word_state, live, finished, clock, settings, jnp.ones(count, bool))
 
 
-@functools.partial(jax.jit, static_argnames=("program", "count", "context_length"))
-def empty_slots(program: Program, params: Params, settings: Settings, count: int, context_length: int) -> Slots:
-    """`settings` are any one prompt's, for their types."""
-    prompt = Prompt(jnp.zeros((count, context_length), jnp.int32), jnp.zeros(count, jnp.int32), jnp.int32(0))
-    settings = jax.tree.map(lambda value: jnp.full(count, value), settings)
-    shapes = start.eval_shape(program, params, prompt, settings)
-    return jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype), shapes)
+@functools.partial(jax.jit, static_argnames=("program", "context_length"))
+def one_slot(program: Program, params: Params, settings: Settings, context_length: int) -> Slots:
+    """For `eval_shape`. `settings` are any one prompt's, for their types."""
+    prompt = Prompt(jnp.zeros((1, context_length), jnp.int32), jnp.zeros(1, jnp.int32), jnp.int32(0))
+    return start(program, params, prompt, jax.tree.map(jnp.atleast_1d, settings))
+
+
+@functools.partial(jax.jit, static_argnames="shapes")
+def resize(slots: Slots, places: Int[Array, "B"], shapes: tuple[tuple[int, ...], ...]) -> Slots:
+    """The slots at `places`, with each array cut or padded to its entry in `shapes`."""
+
+    def fit(leaf: Array, shape: tuple[int, ...]) -> Array:
+        leaf = leaf[(places, *map(slice, shape))]
+        return jnp.pad(leaf, [(0, 0), *((0, new - old) for new, old in zip(shape, leaf.shape[1:], strict=True))])
+
+    leaves, tree = jax.tree.flatten(slots)
+    return jax.tree.unflatten(tree, map(fit, leaves, shapes))
 
 
 @functools.partial(jax.jit, donate_argnames="slots")

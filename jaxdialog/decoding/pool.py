@@ -23,10 +23,13 @@ class Budget:
     hypotheses: int  # decoded at once
     cache_bytes: int
     prefill_tokens: int  # read at once
+    fits_closely: bool  # whether padding and idle slots cost more than compiling for more shapes does
 
 
-CPU_BUDGET = Budget(hypotheses=48, cache_bytes=2**30, prefill_tokens=384)
-ACCELERATOR_BUDGET = Budget(hypotheses=1024, cache_bytes=2**32, prefill_tokens=16384)
+CPU_BUDGET = Budget(hypotheses=48, cache_bytes=2**29, prefill_tokens=768, fits_closely=True)
+ACCELERATOR_BUDGET = Budget(hypotheses=2048, cache_bytes=2**32, prefill_tokens=32768, fits_closely=False)
+LARGE_BATCH = 128  # prompts, which are worth twice as many prefill widths
+SHRINK = 4  # a batch's last replies move to a pool so many times smaller
 
 
 def bucket(length: int) -> int:
@@ -47,8 +50,8 @@ class Job:
     example: int  # with the seed, all that its random draws depend on
 
     @property
-    def width(self) -> int:
-        return bucket(len(self.prompt) - 1)
+    def length(self) -> int:
+        return len(self.prompt) - 1
 
     @property
     def settings(self) -> Settings:
@@ -70,7 +73,7 @@ class Update(NamedTuple):
 
 
 class Pool:
-    """Grows to fit what waits, within the budget. Sizes are rounded up so that similar work shares compiled loops."""
+    """Fits itself to its jobs, within the budget. Sizes are rounded so that similar work shares compiled loops."""
 
     def __init__(self, program: loop.Program, params: Params, vocabulary: Vocabulary, max_context: int, growth: int):
         self._program, self._params, self._vocabulary = program, params, vocabulary
@@ -79,15 +82,16 @@ class Pool:
         self._waiting: deque[Job] = deque()
         self._busy: dict[int, Job] = {}  # by slot
         self._slots: Any = None
-        self._count = self._context_length = self._widest = 0
-        self._slot_bytes: dict[int, int] = {}  # by context length
+        self._count = self._context_length = self._longest = 0
+        self._is_large = False
+        self._shapes: dict[int, list[jax.ShapeDtypeStruct]] = {}  # of one slot, by context length
 
     def __len__(self) -> int:
         return len(self._waiting) + len(self._busy)
 
     def submit(self, job: Job) -> None:
         self._waiting.append(job)
-        self._widest = max(self._widest, job.width)
+        self._longest = max(self._longest, job.length)
 
     def cancel(self, job: Job) -> None:
         if job in self._waiting:
@@ -96,12 +100,11 @@ class Pool:
 
     def advance(self, most_steps: int | None) -> list[Update]:
         """Takes so many steps and reports on every job; or with None, runs until it can refill or has finished."""
-        can_admit = bool(self._waiting) and self._grow()
-        while can_admit and self._waiting and self._count - len(self._busy) >= self._group_size(most_steps):
-            self._admit(self._group_size(most_steps))
-        until_free = self._group_size(most_steps) if can_admit and self._waiting else self._count
-        slots = self._slots._replace(is_busy=jax.device_put(np.isin(np.arange(self._count), list(self._busy))))
-        limits = np.int32(until_free), np.int32(most_steps or 2**30)
+        most_busy = self._refill(most_steps is None)
+        if not self._waiting and most_steps is None and self._budget.fits_closely:
+            most_busy = self._shrink()
+        slots = self._slots._replace(is_busy=np.isin(np.arange(self._count), list(self._busy)))
+        limits = np.int32(self._count - most_busy), np.int32(most_steps or 2**30)
         slots = self._slots = loop.run(self._program, self._params, slots, self._vocabulary, *limits)
         is_busy, live, finished = jax.device_get((slots.is_busy, slots.live, slots.finished))
 
@@ -118,47 +121,88 @@ class Pool:
                 updates.append(Update(job, row[row != marker].tolist(), None))
         return updates
 
-    def _group_size(self, most_steps: int | None) -> int:
-        """Prompts prefilled together. Callers who watch each step would rather not wait for company."""
-        return 1 if most_steps else max(1, min(self._budget.prefill_tokens // self._waiting[0].width, self._count // 8))
-
-    def _grow(self) -> bool:
-        """False while busy slots are too many to be made as long as a waiting prompt needs."""
-        context_length = max(self._widest, min(max(128, power_of_two(self._widest)), bucket(self._max_context - 1)))
-        settings = self._waiting[0].settings
-        most, wanted = self._most_slots(context_length, settings), 1
-        if self._busy and self._count > most:
-            return False
+    def _refill(self, in_groups: bool) -> int:
+        """Admits what fits, and says to how many busy slots the pool must fall before more does."""
+        wanted, self._is_large = 1, self._is_large or (in_groups and len(self) >= LARGE_BATCH)
         while wanted < len(self):
             wanted *= self._growth
-        count = min(max(self._count, wanted), most)
-        if (count, context_length) != (self._count, self._context_length):
-            larger = loop.empty_slots(self._program, self._params, settings, count, context_length)
-            self._slots = loop.write(larger, np.arange(self._count), self._slots) if self._busy else larger
-            self._count, self._context_length = count, context_length
-        return True
+        while self._waiting:
+            size, width = self._next_group(wanted) if in_groups else (1, self._width(self._waiting[0].length))
+            context_length = max(
+                self._context_length, self._room(width if self._budget.fits_closely else self._longest)
+            )
+            count = min(max(self._count, wanted), self._most_slots(context_length))
+            if len(self._busy) > count - size:
+                return count - size
+            jobs = [self._waiting.popleft() for _ in range(min(size, len(self._waiting)))]
+            started = self._start(jobs, size, width)
+            self._slots = self._slots or started
+            self._resize(count, context_length)
+            free = [place for place in range(count) if place not in self._busy][: len(jobs)]
+            self._busy |= dict(zip(free, jobs, strict=True))
+            places = np.array(free + [count] * (size - len(jobs)))  # spare rows are written nowhere
+            self._slots = loop.write(self._slots, places, started)
+        return 0
 
-    def _most_slots(self, context_length: int, settings: Settings) -> int:
-        if context_length not in self._slot_bytes:
-            one = loop.empty_slots.eval_shape(self._program, self._params, settings, 1, context_length)
-            self._slot_bytes[context_length] = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(one))
-        by_memory = self._budget.cache_bytes // self._slot_bytes[context_length]
+    def _shrink(self) -> int:
+        """Says to how many busy slots the pool must fall before it can shrink again."""
+
+        def smaller(count: int) -> int:
+            return power_of_two(count) // SHRINK if count * self._program.strategy.width > 2 * SHRINK else 0
+
+        count = self._count
+        while len(self._busy) <= smaller(count):
+            count = smaller(count)
+        self._resize(count, self._context_length)
+        return smaller(count)
+
+    def _next_group(self, wanted: int) -> tuple[int, int]:
+        """How many prompts to prefill together, and how wide. Each width has one size, and so one compilation."""
+        width, longest = 0, self._waiting[0].length
+        while not width or longest > width:
+            width = self._width(longest)
+            count = min(max(self._count, wanted), self._most_slots(self._room(self._longest)))
+            size = max(1, min(self._budget.prefill_tokens // width, count // 4))
+            longest = max(job.length for job in itertools.islice(self._waiting, size))
+        return size, width
+
+    def _width(self, length: int) -> int:
+        if not self._budget.fits_closely:
+            return self._room(self._longest)
+        step = max(16, power_of_two(length) // 8)
+        return min(-(-max(length, 32) // step) * step if self._is_large else bucket(length), self._room(length))
+
+    def _room(self, length: int) -> int:
+        """The context length of slots that hold such a prompt."""
+        return min(max(128, power_of_two(length)), -(-max(length, self._max_context - 1) // 64) * 64)
+
+    def _slot_shapes(self, context_length: int) -> list[jax.ShapeDtypeStruct]:
+        if context_length not in self._shapes:
+            settings = next(itertools.chain(self._waiting, self._busy.values())).settings
+            one = loop.one_slot.eval_shape(self._program, self._params, settings, context_length)
+            self._shapes[context_length] = jax.tree.leaves(one)
+        return self._shapes[context_length]
+
+    def _most_slots(self, context_length: int) -> int:
+        slot_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in self._slot_shapes(context_length))
+        by_memory = self._budget.cache_bytes // slot_bytes
         return max(1, min(by_memory, self._budget.hypotheses // self._program.strategy.width))
 
-    def _admit(self, size: int) -> None:
-        width = self._waiting[0].width
-        jobs = list(itertools.takewhile(lambda job: job.width == width, itertools.islice(self._waiting, size)))
-        places = np.full(size, self._count)  # spare rows are written nowhere
+    def _resize(self, count: int, context_length: int) -> None:
+        if (count, context_length) != (self._count, self._context_length):
+            shapes = tuple(leaf.shape[1:] for leaf in self._slot_shapes(context_length))
+            self._slots = loop.resize(self._slots, np.resize(list(self._busy) or [0], count), shapes)
+            self._busy = dict(enumerate(self._busy.values()))
+            self._count, self._context_length = count, context_length
+
+    def _start(self, jobs: list[Job], size: int, width: int) -> loop.Slots:
         tokens, lengths = np.zeros((size, width), np.int32), np.zeros(size, np.int32)
-        free = [place for place in range(self._count) if place not in self._busy]
         for row, job in enumerate(jobs):
-            self._busy[free[row]] = self._waiting.popleft()
-            places[row], lengths[row] = free[row], len(job.prompt) - 1
-            tokens[row, : lengths[row]] = job.prompt[:-1]
+            tokens[row, : job.length], lengths[row] = job.prompt[:-1], job.length
         settings = jax.tree.map(lambda *values: np.resize(values, size), *(job.settings for job in jobs))
-        prompt = Prompt(jax.device_put(tokens), jax.device_put(lengths), self._vocabulary.marker)
-        started = loop.start(self._program, self._params, prompt, settings)
-        self._slots = loop.write(self._slots, places, started)
+        arrays: Any = tokens, lengths, self._vocabulary.marker
+        prompt = Prompt(*arrays)
+        return loop.start(self._program, self._params, prompt, settings)
 
 
 def _candidate(job: Job, tokens: list[int], total: float) -> Candidate:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int, Key
 
 from jaxdialog.decoding.search import Hypotheses, Step
@@ -20,8 +21,8 @@ class Sample:
     def results(self) -> int:
         return self.width
 
-    def start(self) -> Float[Array, "N"]:
-        return jnp.zeros(self.width)
+    def start(self) -> Float[np.ndarray, "N"]:
+        return np.zeros(self.width, np.float32)
 
     def advance(
         self,

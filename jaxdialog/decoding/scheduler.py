@@ -1,13 +1,16 @@
 """Sorts jobs into pools that can share a compiled loop. Batch decoding, chat and the server all come through here."""
 
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import flax.linen as nn
 import jax
 import numpy as np
 from jaxtyping import Bool
 
+from jaxdialog import cluster
 from jaxdialog.decoding import blocklist
 from jaxdialog.decoding.beam import Beam
 from jaxdialog.decoding.loop import Program
@@ -20,6 +23,7 @@ from jaxdialog.errors import UserError
 from jaxdialog.types import Params
 
 MOST_ACTIVE_POOLS = 3  # each may take a whole memory budget; later ones wait
+LEAST_JOBS_A_DEVICE = 24
 PoolKey = tuple[Program, tuple[str, ...]]  # with the blocked words
 
 
@@ -35,7 +39,8 @@ class Scheduler:
         max_reply: int,
     ) -> None:
         """`pieces` are each id's bytes; an id without any is never emitted. Limits below `max_reply` share its loop."""
-        self._model, self._params, self._pieces = model, params, pieces
+        self._model, self._pieces = model, pieces
+        self._params: dict[jax.Device | None, Params] = {None: params}  # copied to each device that needs them
         self._max_context, self._max_reply = max_context, max_reply
         is_banned = np.array([not piece and token != marker for token, piece in enumerate(pieces)])
         self._plain = Vocabulary(*jax.device_put((np.int32(marker), is_banned, is_blank, None)))
@@ -53,14 +58,27 @@ class Scheduler:
     def decode(
         self, prompts: Sequence[Sequence[int]], options: Options, first_example: int = 0
     ) -> Iterator[tuple[int, list[Candidate]]]:
-        """Yields each prompt's index and candidates as they finish."""
+        """Yields each prompt's index and candidates as they finish. Hosts share the work, and each gets it all."""
         jobs = [self.job(prompt, options, first_example + index) for index, prompt in enumerate(prompts)]
-        queue = Queue(self, growth=2)
-        for job in sorted(jobs, key=lambda job: -job.width):
+        # Shortest first, so that a pool's contexts only grow and a long reply never holds it at a long context.
+        own = sorted(jobs, key=lambda job: job.length)[jax.process_index() :: jax.process_count()]
+        finished = ((job.example - first_example, candidates or []) for job, _, candidates in self._on_devices(own))
+        if jax.process_count() == 1:
+            yield from finished
+            return
+        for index, candidates in itertools.chain(*cluster.gather(list(finished))):
+            yield index, list(itertools.starmap(Candidate, candidates))
+
+    def _on_devices(self, jobs: list[Job]) -> Iterator[Update]:
+        """A device is given a share only if that is worth a copy of the weights and a compilation."""
+        devices = jax.local_devices()[: max(1, len(jobs) // LEAST_JOBS_A_DEVICE)]
+        queues = [Queue(self, growth=2, device=device) for device in devices]
+        for job, queue in zip(jobs, itertools.cycle(queues)):
             queue.submit(job)
-        while queue:
-            for job, _, candidates in queue.advance(None):
-                yield job.example - first_example, candidates or []
+        with ThreadPoolExecutor(len(queues)) as threads:
+            while queues := [queue for queue in queues if queue]:
+                each = map if len(queues) == 1 else threads.map
+                yield from itertools.chain(*each(lambda queue: queue.advance(None), queues))
 
     def pool_key(self, job: Job) -> PoolKey:
         options = job.options
@@ -68,8 +86,11 @@ class Scheduler:
         discourages_repeats = bool(options.repetition_cost or options.no_repeat_ngram)
         return Program(self._model, self._strategy(options), reply_length, discourages_repeats), options.blocked_words
 
-    def new_pool(self, program: Program, blocked_words: tuple[str, ...], growth: int) -> Pool:
-        return Pool(program, self._params, self._vocabulary(blocked_words), self._max_context, growth)
+    def new_pool(self, program: Program, blocked_words: tuple[str, ...], growth: int, device: jax.Device) -> Pool:
+        if device not in self._params:
+            self._params[device] = jax.device_put(self._params[None], device)
+        vocabulary = jax.device_put(self._vocabulary(blocked_words), device)
+        return Pool(program, self._params[device], vocabulary, self._max_context, growth)
 
     def _strategy(self, options: Options) -> Strategy:
         decoder = options.decoder
@@ -88,9 +109,9 @@ class Scheduler:
 class Queue:
     """Jobs in flight, which may come and go between steps. For one thread."""
 
-    def __init__(self, scheduler: Scheduler, growth: int = 4) -> None:
+    def __init__(self, scheduler: Scheduler, growth: int = 4, device: jax.Device | None = None) -> None:
         """A pool's size is a power of `growth`: a larger one means fewer compilations, and more idle slots."""
-        self._scheduler, self._growth = scheduler, growth
+        self._scheduler, self._growth, self._device = scheduler, growth, device or jax.local_devices()[0]
         self._pools: list[tuple[PoolKey, Pool]] = []  # oldest first
 
     def __len__(self) -> int:
@@ -101,7 +122,7 @@ class Queue:
         # While any pool waits its turn, the active ones take no more, or they might never end.
         pool = dict(self._pools[MOST_ACTIVE_POOLS:] or self._pools).get(key)
         if pool is None:
-            pool = self._scheduler.new_pool(*key, self._growth)
+            pool = self._scheduler.new_pool(*key, self._growth, self._device)
             self._pools.append((key, pool))
         pool.submit(job)
 

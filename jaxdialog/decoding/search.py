@@ -4,6 +4,7 @@ from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int, Key, UInt32
 
 
@@ -69,7 +70,7 @@ class Strategy(Protocol):
     def results(self) -> int:
         """Finished hypotheses kept for each prompt."""
 
-    def start(self) -> Float[Array, "N"]:
+    def start(self) -> Float[np.ndarray, "N"]:
         """The log-probabilities with which the live hypotheses begin."""
 
     def advance(
