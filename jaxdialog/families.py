@@ -24,7 +24,14 @@ class Family(NamedTuple):
 def _language_model(config: Config) -> nn.Module:
     shape = {key: getattr(config.model, key) for key in SHAPE_KEYS}
     dtype = product_dtype(config.model.dtype)
-    return TransformerLM(vocab_size=config.data.vocab_size, dropout=config.model.dropout, dtype=dtype, **shape)
+    return TransformerLM(
+        vocab_size=config.data.vocab_size,
+        dropout=config.model.dropout,
+        dtype=dtype,
+        fuses=config.model.attention == "auto",
+        remat=config.train.remat,
+        **shape,
+    )
 
 
 FAMILIES = {"lm": Family(_language_model, ConcatenatedLayout, RunningTextLayout)}

@@ -13,8 +13,14 @@ settings.register_profile("seeded", derandomize=True, deadline=None, suppress_he
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--platform", default="cpu", help="JAX's name for where to run, such as cuda")
+
+
 def pytest_configure(config):
-    os.environ["JAX_PLATFORMS"] = "cpu"
+    os.environ["JAX_PLATFORMS"] = config.option.platform
+    if config.option.platform != "cpu":  # or float32 products would be rounded
+        os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
     if config.option.markexpr != "peers":
         os.environ["HF_HUB_OFFLINE"] = "1"
     cache = os.environ["JAXDIALOG_CACHE"] = tempfile.mkdtemp(prefix="jaxdialog-tests-")

@@ -9,7 +9,7 @@ from jaxdialog import families
 from jaxdialog.cli.config_files import load_config
 from jaxdialog.config import LossConfig
 from jaxdialog.data.concatenated import ConcatenatedLayout
-from jaxdialog.models import attention, layers, loss, products
+from jaxdialog.models import attention, layers, loss, products, transformer
 from jaxdialog.types import Dialogue, Prompt
 
 TOKENS = [5, 0, 17, 124, 9, 9, 64, 0, 124, 33]
@@ -34,6 +34,7 @@ def loss_and_grads(model, params, batch, config):
 @pytest.mark.parametrize("query_block", [128, 3])
 def test_forward_pass_equals_the_equations(norm, query_block, monkeypatch):
     monkeypatch.setattr(attention, "QUERY_BLOCK", query_block)
+    transformer._apply_block.clear_cache()
     model = tiny_model(norm)
     params = random_params(model)
     logits = model.apply({"params": params}, plain_batch(TOKENS))[0]
@@ -87,6 +88,7 @@ def test_loss_is_equation_4_and_reply_nll_ignores_lambda(context_weight):
 @pytest.mark.parametrize(("smoothing", "chunk"), [(0, 7), (0.1, 7), (0.1, 1000)])
 def test_chunked_loss_equals_autodiff_through_all_logits(smoothing, chunk, monkeypatch):
     monkeypatch.setattr(loss, "CPU_CHUNK", chunk)
+    monkeypatch.setattr(loss, "ACCELERATOR_CHUNK", chunk)
     model, batch = tiny_model(), rows_of(DIALOGUES)
     params = random_params(model)
 
@@ -154,13 +156,24 @@ def test_dropout_has_its_rate_keeps_the_mean_and_repeats_no_mask():
         assert np.mean((a == 0) & (b == 0)) == pytest.approx(0.04, abs=0.007)  # independent
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_dropout_masks_are_independent_along_and_across_rows_and_sites(seed):
+    keys, ones = jax.random.split(jax.random.key(seed), 4), jnp.ones((4, 256, 768))
+    masks = np.concatenate([layers.dropout(ones, 0.2, keys, site) == 0 for site in (0, 1)]).reshape(8, -1)
+    shifted = [np.roll(masks[0], shift) for shift in (1, 2, 3, 16, 64, 768, 1024, 2**16)]
+    correlations, five_sigma = np.corrcoef([*masks, *shifted]), 5 / masks.shape[1] ** 0.5
+    assert np.abs(correlations - np.eye(16)).max() < five_sigma
+    assert np.abs(masks.mean(axis=1) - 0.2).max() < 0.4 * five_sigma
+
+
 def test_each_dropout_in_the_model_has_its_own_site(monkeypatch):
     sites = []
     monkeypatch.setattr("jaxdialog.models.transformer.dropout", lambda x, rate, keys, site: sites.append(site) or x)
     model = tiny_model(dropout=0.2)
     params = random_params(model)
     sites.clear()
-    model.apply({"params": params}, plain_batch(TOKENS))
+    with jax.disable_jit():
+        model.apply({"params": params}, plain_batch(TOKENS))
     assert len(sites) == len(set(sites)) == 1 + 2 * model.layers
 
 

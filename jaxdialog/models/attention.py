@@ -6,7 +6,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxdialog.models import fused_attention
 from jaxdialog.models.products import dot, matmul
+from jaxdialog.runtime import on_cpu
 
 MASKED = -1e30  # finite, so that a wholly masked row gives no NaN
 QUERY_BLOCK, MOST_BLOCKS = 128, 4
@@ -23,9 +25,13 @@ def causal_attention(
     values: Float[Array, "B T H D"],
     segments: Int[Array, "B T"],
     dtype: jnp.dtype,
+    kernel: str = "plain",
 ) -> Float[Array, "B T H D"]:
     """Each token sees itself and the earlier tokens of its own segment."""
-    queries, keys, values = (x.swapaxes(1, 2) for x in (queries * queries.shape[-1] ** -0.5, keys, values))
+    queries = queries.astype(jnp.float32) * queries.shape[-1] ** -0.5
+    if kernel != "plain":
+        return fused_attention.attend(kernel, queries.astype(dtype), keys.astype(dtype), values.astype(dtype), segments)
+    queries, keys, values = (x.swapaxes(1, 2).astype(jnp.float32) for x in (queries, keys, values))
     visible = jnp.tril(segments[:, :, None] == segments[:, None, :])[:, None]
     length = segments.shape[1]
     size = max(QUERY_BLOCK, -(-length // MOST_BLOCKS))
@@ -37,6 +43,11 @@ def causal_attention(
         return matmul(jax.nn.softmax(jnp.where(visible[..., block, seen], scores, MASKED)), values[:, :, seen], dtype)
 
     return jnp.concatenate([attend(start) for start in range(0, length, size)], axis=2).swapaxes(1, 2)
+
+
+def cache_dtype(dtype: jnp.dtype) -> jnp.dtype:
+    """A CPU would convert a whole bfloat16 cache to float32 and back at every write."""
+    return jnp.dtype(jnp.float32) if on_cpu() else dtype
 
 
 def context_cache(keys: Float[Array, "B C H D"], values: Float[Array, "B C H D"], dtype: jnp.dtype) -> KeysValues:

@@ -5,9 +5,12 @@ import math
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Key
+import numpy as np
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float, Key, UInt32
 
 from jaxdialog.models.products import matmul
+from jaxdialog.runtime import on_cpu
 
 NORM_EPSILON = 1e-5  # GPT-2's
 normal_init = nn.initializers.normal(0.02)
@@ -16,25 +19,39 @@ normal_init = nn.initializers.normal(0.02)
 class Dense(nn.Module):
     features: int
     dtype: jnp.dtype
+    may_round: bool = False  # lets an accelerator, which is bound by its memory, give the result in `dtype`
 
     @nn.compact
     def __call__(self, x: Float[Array, "... D"]) -> Float[Array, "... F"]:
         kernel = self.param("kernel", normal_init, (x.shape[-1], self.features))
         bias = self.param("bias", nn.initializers.zeros, (self.features,))
-        return (matmul(x.reshape(-1, x.shape[-1]), kernel, self.dtype) + bias).reshape(*x.shape[:-1], self.features)
+        if self.may_round and not on_cpu():
+            return x.astype(self.dtype) @ kernel.astype(self.dtype) + bias.astype(self.dtype)
+        product = matmul(x.reshape(-1, x.shape[-1]).astype(jnp.float32), kernel, self.dtype)
+        return (product + bias).reshape(*x.shape[:-1], self.features)
 
 
 def layer_norm(name: str | None = None) -> nn.LayerNorm:
     return nn.LayerNorm(epsilon=NORM_EPSILON, name=name)
 
 
-def dropout(x: Float[Array, "B ..."], rate: float, keys: Key[Array, "B"] | None, site: int) -> Float[Array, "B ..."]:
+@jax.checkpoint
+def gelu(x: Array) -> Array:
+    """Computed again in the backward pass, which is cheaper than storing its intermediate values."""
+    return jax.nn.gelu(x.astype(jnp.float32)).astype(x.dtype)
+
+
+def dropout(x: Float[Array, "B ..."], rate: float, keys: Key[Array, "B"] | None, site: ArrayLike) -> Array:
     """Each row has its own key, so masks do not depend on how a batch is split over microbatches and devices."""
     if keys is None or rate == 0:
         return x
-    size = math.prod(x.shape[1:])
-    # Random bits are the cost here, so each 32-bit word serves two elements.
-    words = jax.vmap(lambda key: jax.random.bits(jax.random.fold_in(key, site), ((size + 1) // 2,), jnp.uint32))(keys)
-    draws = jax.lax.bitcast_convert_type(words, jnp.uint16).reshape(len(x), -1)[:, :size].reshape(x.shape)
-    threshold = int(rate * 2**16)
-    return jnp.where(draws >= threshold, x / (1 - threshold / 2**16), 0)
+    seeds = jax.vmap(lambda key: jax.random.bits(jax.random.fold_in(key, site), (2, 1), jnp.uint32))(keys)
+    draws = _hash(jnp.arange(math.prod(x.shape[1:]), dtype=jnp.uint32), seeds[:, 0], seeds[:, 1]).reshape(x.shape)
+    return jnp.where(draws >= np.uint32(rate * 2**32), x.astype(jnp.float32) / (1 - rate), 0)
+
+
+def _hash(counter: UInt32[Array, "N"], first: UInt32[Array, "B 1"], second: Array) -> UInt32[Array, "B N"]:
+    """MurmurHash3's mixing steps, keyed twice: a tenth of the arithmetic of JAX's own generator."""
+    mixed = counter * np.uint32(0x9E3779B9) + first
+    mixed = (mixed ^ (mixed >> 16)) * np.uint32(0x85EBCA6B) + second
+    return (mixed ^ (mixed >> 13)) * np.uint32(0xC2B2AE35)

@@ -65,6 +65,8 @@ def _in_chunks(table: Array, rows: tuple[Array, Array, Array], smoothing: float,
     shape = rows[0].shape
     hidden, targets, weights = rows[0].reshape(-1, shape[-1]).astype(table.dtype), *map(jnp.ravel, rows[1:])
     size, vocab = len(weights), len(table)
+    table = table if on_cpu() else jnp.pad(table, ((0, -vocab % 128), (0, 0)))  # an odd size is slow there
+    is_token = jnp.arange(len(table)) < vocab
     chunk = min(size, CPU_CHUNK if on_cpu() else ACCELERATOR_CHUNK)
     (weighted,) = jnp.nonzero(weights, size=size + chunk, fill_value=size)  # the fill reads zeros and writes nowhere
 
@@ -73,13 +75,14 @@ def _in_chunks(table: Array, rows: tuple[Array, Array, Array], smoothing: float,
         places = jax.lax.dynamic_slice_in_dim(weighted, index * chunk, chunk)
         x, target, weight = (each.at[places].get(mode="fill", fill_value=0) for each in (hidden, targets, weights))
         logits = dot(x, table, transposed=True)
-        log_sum = jax.nn.logsumexp(logits, axis=-1)
+        log_sum = jax.nn.logsumexp(logits, axis=-1, where=is_token if len(table) > vocab else None)
         losses = chunk_nll = log_sum - jnp.take_along_axis(logits, target[:, None], axis=-1)[:, 0]
         if smoothing:
-            losses = (1 - smoothing) * chunk_nll + smoothing * (log_sum - logits.mean(axis=-1))
+            losses = (1 - smoothing) * chunk_nll + smoothing * (log_sum - logits.sum(axis=-1) / vocab)
         if with_grads:
-            wanted = (1 - smoothing) * jax.nn.one_hot(target, vocab) + smoothing / vocab
-            logits_grad = ((jnp.exp(logits - log_sum[:, None]) - wanted) * weight[:, None]).astype(table.dtype)
+            wanted = (1 - smoothing) * jax.nn.one_hot(target, len(table)) + smoothing / vocab
+            errors = jnp.where(is_token, jnp.exp(logits - log_sum[:, None]) - wanted, 0)
+            logits_grad = (errors * weight[:, None]).astype(table.dtype)
             table_grad += dot_over_rows(logits_grad, x)
             hidden_grad = hidden_grad.at[places].set(dot(logits_grad, table), mode="drop")
         return total + jnp.sum(losses * weight), table_grad, nll.at[places].set(chunk_nll, mode="drop"), hidden_grad
@@ -88,4 +91,6 @@ def _in_chunks(table: Array, rows: tuple[Array, Array, Array], smoothing: float,
     chunks = (jnp.count_nonzero(weights) + chunk - 1) // chunk
     start = (jnp.zeros(()), table_grad, jnp.zeros(size), hidden_grad)
     total, table_grad, nll, hidden_grad = jax.lax.fori_loop(0, chunks, add_chunk, start)
-    return (total, table_grad), (nll.reshape(shape[:-1]), None if hidden_grad is None else hidden_grad.reshape(shape))
+    if with_grads:
+        table_grad, hidden_grad = table_grad[:vocab], hidden_grad.reshape(shape)
+    return (total, table_grad), (nll.reshape(shape[:-1]), hidden_grad)

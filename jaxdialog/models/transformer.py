@@ -11,16 +11,15 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int, Key
 
 from jaxdialog.config import LossConfig
-from jaxdialog.models import attention
+from jaxdialog.models import attention, fused_attention
 from jaxdialog.models.attention import KeysValues
-from jaxdialog.models.layers import Dense, dropout, layer_norm, normal_init
+from jaxdialog.models.layers import Dense, dropout, gelu, layer_norm, normal_init
 from jaxdialog.models.loss import cross_entropy, joint_loss
 from jaxdialog.models.products import matmul
-from jaxdialog.runtime import on_cpu
 from jaxdialog.sharding import keep_rows_split
-from jaxdialog.types import LossSums, PackedBatch, Prompt
+from jaxdialog.types import LossSums, PackedBatch, Params, Prompt
 
-Attend = Callable[..., tuple[Array, Any]]  # (queries, keys, values) -> attended values, and what to cache
+Attend = Callable[..., tuple[Array, Any]]  # (block, view, queries, keys, values) -> attended values, and what to cache
 
 
 class Context(NamedTuple):
@@ -34,25 +33,56 @@ class Block(nn.Module):
     heads: int
     ffn_width: int
     pre_norm: bool
+    dropout: float
     dtype: jnp.dtype
+    kernel: str
 
     @nn.compact
     def __call__(
-        self, x: Float[Array, "B T D"], attend: Attend, drop: Callable[[Array, int], Array]
+        self, attend: Attend, x: Float[Array, "B T D"], view: Any, keys: Key[Array, "B"] | None, layer: ArrayLike
     ) -> tuple[Float[Array, "B T D"], Any]:
-        dense = functools.partial(Dense, dtype=self.dtype)
+        dense = functools.partial(Dense, dtype=self.dtype, may_round=True)
         width = x.shape[-1]
 
         norm = layer_norm("attention_norm")
         qkv = dense(3 * width, name="qkv")(norm(x) if self.pre_norm else x)
-        attended, cache = attend(*(part.reshape(*x.shape[:2], self.heads, -1) for part in jnp.split(qkv, 3, axis=-1)))
-        x = x + drop(dense(width, name="attention_out")(attended.reshape(x.shape)), 0)
+        heads = (part.reshape(*x.shape[:2], self.heads, -1) for part in jnp.split(qkv, 3, axis=-1))
+        attended, cache = attend(self, view, *heads)
+        x += dropout(dense(width, name="attention_out")(attended.reshape(x.shape)), self.dropout, keys, 2 * layer + 1)
         x = x if self.pre_norm else norm(x)
 
         norm = layer_norm("ffn_norm")
-        inner = jax.nn.gelu(dense(self.ffn_width, name="ffn_in")(norm(x) if self.pre_norm else x))
-        x = x + drop(dense(width, name="ffn_out")(inner), 1)
+        inner = gelu(dense(self.ffn_width, name="ffn_in")(norm(x) if self.pre_norm else x))
+        x += dropout(dense(width, name="ffn_out")(inner), self.dropout, keys, 2 * layer + 2)
         return keep_rows_split(x if self.pre_norm else norm(x)), cache
+
+
+def _within_rows(block: Block, segments: Int[Array, "B T"], queries: Array, keys: Array, values: Array) -> Any:
+    return attention.causal_attention(queries, keys, values, segments, block.dtype, block.kernel), None
+
+
+def _within_prompt(block: Block, _: None, queries: Array, keys: Array, values: Array) -> Any:
+    segments = jnp.ones(queries.shape[:2], jnp.int32)  # padding comes last, so causality hides it
+    attended = attention.causal_attention(queries, keys, values, segments, block.dtype)
+    return attended, attention.context_cache(keys, values, attention.cache_dtype(block.dtype))
+
+
+def _over_cache(block: Block, view: Any, queries: Array, keys: Array, values: Array) -> Any:
+    context, lengths, reply, clock = view
+    in_context = jnp.arange(context.values.shape[-2]) < lengths[:, None]
+    in_reply = jnp.arange(reply.values.shape[-2]) <= clock[:, None]
+    reply = attention.extend_reply_cache(reply, keys, values, clock)
+    return attention.cached_attention(queries, context, in_context, reply, in_reply), reply
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _apply_block(block: Block, attend: Attend, remat: bool, params: Params, *inputs: Any) -> Any:
+    """Jitted so that all layers share one trace, which is most of a command's start-up."""
+
+    def apply(params: Params, *inputs: Any) -> Any:
+        return block.apply({"params": params}, attend, *inputs)
+
+    return (jax.checkpoint(apply) if remat else apply)(params, *inputs)
 
 
 class TransformerLM(nn.Module):
@@ -65,11 +95,12 @@ class TransformerLM(nn.Module):
     norm: str
     dropout: float
     dtype: jnp.dtype
+    fuses: bool = True  # attention, where a kernel applies
+    remat: bool = False
 
     def setup(self) -> None:
         self.token_table = self.param("token_table", normal_init, (self.vocab_size, self.width))
         self.position_table = self.param("position_table", normal_init, (self.positions, self.width))
-        self.block = [Block(self.heads, self.ffn_width, self.norm == "pre", self.dtype) for _ in range(self.layers)]
         self.outer_norm = layer_norm()  # after the last block with pre-norm, before the first with post-norm
 
     def build(self) -> None:
@@ -97,50 +128,46 @@ class TransformerLM(nn.Module):
         self, prompt: Prompt, hypotheses: int, reply_length: int, keys: Key[Array, "B"]
     ) -> tuple[Context, list[KeysValues]]:
         """The context's keys and values, once for each prompt, and an empty reply cache for each hypothesis."""
-        # A CPU would convert a whole bfloat16 cache to float32 and back at every write.
-        cache_dtype = jnp.dtype(jnp.float32) if on_cpu() else self.dtype
-        segments = jnp.ones_like(prompt.tokens)  # padding comes last, so causality hides it
-
-        def attend(layer: int, queries: Array, keys: Array, values: Array) -> tuple[Array, KeysValues]:
-            attended = attention.causal_attention(queries, keys, values, segments, self.dtype)
-            return attended, attention.context_cache(keys, values, cache_dtype)
-
         positions = jnp.minimum(jnp.arange(prompt.tokens.shape[1]), prompt.lengths[:, None])
-        _, layers = self._hidden(prompt.tokens, positions, attend)
-        empty = jnp.zeros((len(segments), hypotheses, self.heads, reply_length, self.width // self.heads), cache_dtype)
+        _, layers = self._hidden(prompt.tokens, positions, _within_prompt, [None] * self.layers)
+        shape = len(prompt.lengths), hypotheses, self.heads, reply_length, self.width // self.heads
+        empty = jnp.zeros(shape, attention.cache_dtype(self.dtype))
         return Context(layers, prompt.lengths), [KeysValues(empty, empty)] * self.layers
 
     def step(
         self, shared: Context, state: list[KeysValues], tokens: Int[Array, "B N"], clock: Int[Array, "B"]
     ) -> tuple[Float[Array, "B N V"], list[KeysValues]]:
         """Reads one more token for each hypothesis. `clock` counts those that a prompt's hypotheses have read."""
-        in_context = jnp.arange(shared.layers[0].values.shape[-2]) < shared.lengths[:, None]
-        in_reply = jnp.arange(state[0].values.shape[-2]) <= clock[:, None]
-
-        def attend(layer: int, queries: Array, keys: Array, values: Array) -> tuple[Array, KeysValues]:
-            reply = attention.extend_reply_cache(state[layer], keys, values, clock)
-            return attention.cached_attention(queries, shared.layers[layer], in_context, reply, in_reply), reply
-
-        hidden, state = self._hidden(tokens, (shared.lengths + clock)[:, None], attend)
+        views = [(context, shared.lengths, reply, clock) for context, reply in zip(shared.layers, state, strict=True)]
+        hidden, state = self._hidden(tokens, (shared.lengths + clock)[:, None], _over_cache, views)
         return self._logits(hidden), state
 
+    @nn.nowrap
+    def attention_kernel(self, row_length: int) -> str:
+        return fused_attention.kernel_for(row_length, self.width // self.heads, self.dtype) if self.fuses else "plain"
+
     def _read(self, batch: PackedBatch, keys: Key[Array, "B"] | None) -> Float[Array, "B T D"]:
-        def attend(layer: int, queries: Array, keys: Array, values: Array) -> tuple[Array, None]:
-            return attention.causal_attention(queries, keys, values, batch.segments, self.dtype), None
+        return self._hidden(batch.inputs, batch.positions, _within_rows, [batch.segments] * self.layers, keys)[0]
 
-        return self._hidden(batch.inputs, batch.positions, attend, keys)[0]
-
+    @nn.compact
     def _hidden(
-        self, tokens: Int[Array, "B T"], positions: Array, attend: Attend, keys: Key[Array, "B"] | None = None
+        self, tokens: Int[Array, "B T"], positions: Array, attend: Attend, views: list[Any], keys: Array | None = None
     ) -> tuple[Float[Array, "B T D"], list[Any]]:
-        def drop(first_site: int, x: Array, site: int) -> Array:
-            return dropout(x, self.dropout, keys, first_site + site)
-
-        x = keep_rows_split(self.token_table[tokens].astype(jnp.float32) + self.position_table[positions])
-        x = drop(0, self.outer_norm(x) if self.norm == "post" else x, 0)
+        """`views` are what `attend` needs in each layer."""
+        # Without the barrier, older XLA converts a whole bfloat16 table ahead of each decode loop on a CPU.
+        table, tokens = jax.lax.optimization_barrier((self.token_table, tokens))
+        x = keep_rows_split(table[tokens].astype(jnp.float32) + self.position_table[positions])
+        x = dropout(self.outer_norm(x) if self.norm == "post" else x, self.dropout, keys, 0)
+        kernel = self.attention_kernel(tokens.shape[1]) if attend is _within_rows else "plain"
+        fields = self.heads, self.ffn_width, self.norm == "pre", self.dropout, self.dtype, kernel
         caches = []
-        for layer, block in enumerate(self.block):  # unrolled: `scan` is slower
-            x, cache = block(x, functools.partial(attend, layer), functools.partial(drop, 1 + 2 * layer))
+        for layer, view in enumerate(views):  # unrolled: `scan` is slower
+            name, inputs = f"block_{layer}", (x, view, keys, layer)
+            if self.is_initializing():
+                x, cache = Block(*fields, name=name)(attend, *inputs)
+            else:
+                params: Params = self.get_variable("params", name)
+                x, cache = _apply_block(Block(*fields, parent=None), attend, self.remat, params, *inputs)
             caches.append(cache)
         return self.outer_norm(x) if self.norm == "pre" else x, caches
 
