@@ -1,0 +1,1 @@
+"""Runs training on Cloud TPU slices and Compute Engine instances. It needs only Python and gcloud."""
