@@ -1,12 +1,11 @@
 """Wires one stage: checks the run folder, prepares the data, and trains."""
 
 import itertools
-import math
 from pathlib import Path
 
 import jax
 
-from jaxdialog import families, loading
+from jaxdialog import cluster, families, likelihood, loading
 from jaxdialog.config import Config
 from jaxdialog.console import log
 from jaxdialog.data import pipeline
@@ -16,7 +15,7 @@ from jaxdialog.sharding import make_mesh
 from jaxdialog.storage.checkpoints import Checkpoints
 from jaxdialog.storage.metrics_log import metrics_log
 from jaxdialog.storage.run_folder import RunFolder
-from jaxdialog.training import loop, validation
+from jaxdialog.training import loop, utilisation, validation
 from jaxdialog.training.optimizer import make_optimizer, make_schedule
 from jaxdialog.training.step import Trainer, TrainState, default_microbatch
 from jaxdialog.types import Params, Progress
@@ -28,16 +27,32 @@ def train(requested: Config, workdir: Path) -> Prepared:
     """Trains to the end, or goes on from the latest checkpoint in `workdir`."""
     mesh = make_mesh(requested.train.fsdp)
     run = RunFolder(workdir)
+    _require_same_request(requested)
     with run.locked():
-        if run.has_begun:
-            prepared = prepare(run.resumed_config(requested), loading.run_tokenizer(run))
-            run.require_same_data(prepared.data_sha256, requested.data.path)
-            run.write_config(prepared.config)
-        else:
-            prepared = prepare(requested)
-            tokenizer = prepared.tokenizer
-            run.create(requested, prepared.config, tokenizer.file_name, tokenizer.serialized, prepared.data_sha256)
+        with cluster.leader_first():
+            prepared = _prepare(requested, run)
         _train(prepared, run, mesh)
+    return prepared
+
+
+def _require_same_request(requested: Config) -> None:
+    """Hosts that disagreed on when to validate, save or stop would wait for each other for ever."""
+    first, *others = cluster.gather(requested.flat())
+    if differing := [key for key in first if key != "data.path" and any(each[key] != first[key] for each in others)]:
+        raise UserError(f"The hosts were given different values of {', '.join(differing)}; run one command on all.")
+
+
+def _prepare(requested: Config, run: RunFolder) -> Prepared:
+    """To the other hosts, a run that the leader has just made is one to resume."""
+    if run.has_begun or not cluster.is_leader():
+        prepared = prepare(run.resumed_config(requested), loading.run_tokenizer(run))
+        run.require_same_data(prepared.data_sha256, requested.data.path)
+        if cluster.is_leader():
+            run.write_config(prepared.config)
+    else:
+        prepared = prepare(requested)
+        tokenizer = prepared.tokenizer
+        run.create(requested, prepared.config, tokenizer.file_name, tokenizer.serialized, prepared.data_sha256)
     return prepared
 
 
@@ -53,9 +68,11 @@ def build_trainer(config: Config, steps: int, row_length: int, mesh: jax.shardin
 def _train(prepared: Prepared, run: RunFolder, mesh: jax.sharding.Mesh) -> None:
     config, rows = prepared.config, prepared.train_rows
     checkpoints, steps = Checkpoints(run.path), total_steps(config, rows)
+    checkpoints.claim()
     resuming = bool(checkpoints.steps())
     progress = checkpoints.progress() if resuming else Progress()
-    checkpoints.prune({progress.step, progress.best_step})
+    checkpoints.prune({progress.step, progress.best_step} if resuming else set())
+    cluster.wait_for_all()  # nothing is saved until every host has seen where the run stands
 
     if progress.step < steps and not loop.has_stopped_early(progress, config.train):
         trainer = build_trainer(config, steps, rows.row_length, mesh)
@@ -63,17 +80,25 @@ def _train(prepared: Prepared, run: RunFolder, mesh: jax.sharding.Mesh) -> None:
         if (config.optimizer.warmup_steps or 0) > steps:
             log.info("The run ends within optimizer.warmup_steps, so it never reaches its learning rate.")
         valid_rows = families.build_layout(config).rows(prepared.stores["valid"], config.data.targets)
-        valid_batch_size = min(trainer.microbatch_size, math.ceil(len(valid_rows) / mesh.size)) * mesh.size
 
         def validate(params: Params, batches: int | None) -> validation.Likelihood:
-            chosen = itertools.islice(pipeline.ordered_batches(valid_rows, valid_batch_size), batches)
+            chosen = itertools.islice(likelihood.host_batches(valid_rows, trainer.microbatch_size, mesh), batches)
             return validation.measure(trainer.model, params, chosen, mesh)
+
+        def save(state: TrainState, progress: Progress) -> None:
+            metrics.sync()
+            checkpoints.save(state.params, state.optimizer, progress)
 
         low, high = VALIDATION_INTERVAL_RANGE
         with (
-            metrics_log(run.path, progress.step if resuming else -1) as write_line,
+            metrics_log(run.path, progress.step if resuming else -1) as metrics,
             pipeline.training_batches(
-                rows, config.train.batch_size, config.seed, progress.step, config.data.source_weights()
+                rows,
+                config.train.batch_size,
+                config.seed,
+                progress.step,
+                config.data.source_weights(),
+                trainer.host_rows,
             ) as batches,
         ):
             progress = loop.Loop(
@@ -82,10 +107,11 @@ def _train(prepared: Prepared, run: RunFolder, mesh: jax.sharding.Mesh) -> None:
                 total_steps=steps,
                 validate_every=config.train.validate_every or min(max(len(rows) // config.train.batch_size, low), high),
                 validate=validate,
-                write_line=write_line,
-                save=lambda state, progress: checkpoints.save(state.params, state.optimizer, progress),
+                write_line=metrics.write_line,
+                save=save,
                 wait_for_save=checkpoints.wait,
                 progress=progress,
+                ideal_seconds=utilisation.ideal_seconds(config, trainer.param_shapes, rows.row_length, jax.devices()),
             ).run(_restore(trainer, checkpoints, progress.step) if resuming else _start(trainer, prepared), batches)
 
     if progress.step > steps:
@@ -128,7 +154,9 @@ def _describe(prepared: Prepared, trainer: Trainer) -> None:
     if rows.cut_personas:
         log.info(f"In {rows.cut_personas:,} contexts the persona loses its end; shorten it or raise data.max_context.")
     count = sum(leaf.size for leaf in jax.tree.leaves(trainer.param_shapes))
+    log.info(f"{count / 1e6:.1f}M parameters, {data.vocab_size:,} token ids, {trainer.model.dtype} products.")
+    mesh, hosts = trainer.mesh, jax.process_count()
     log.info(
-        f"{count / 1e6:.1f}M parameters, {data.vocab_size:,} token ids, {trainer.model.dtype} products, "
-        f"{trainer.mesh.size} x {jax.devices()[0].device_kind}."
+        f"Platform {jax.default_backend()}: {mesh.size} x {jax.devices()[0].device_kind} "
+        f"in {hosts} process{'es' * (hosts > 1)}, mesh replica={mesh.shape['replica']} fsdp={mesh.shape['fsdp']}."
     )

@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 import flax.linen as nn
 import jax
 
+from jaxdialog import paths
 from jaxdialog.config import FIELDS, Config
 from jaxdialog.console import log
+from jaxdialog.data.cache import local_copy
 from jaxdialog.data.tokenizer import BytePairs, SentencePiece, Tokenizer, tokenizer_class
 from jaxdialog.errors import UserError
 from jaxdialog.families import build_model, param_shapes
@@ -50,8 +52,14 @@ def run_tokenizer(run: RunFolder) -> Tokenizer:
 
 
 def open_source(name: str, checkpoint: str = "best") -> Source:
-    run = RunFolder(Path(name).expanduser())
-    return _open_run(run, checkpoint) if run.exists else _open_hugging_face(name, checkpoint)
+    run = RunFolder(paths.locate(name))
+    if run.exists:
+        return _open_run(run, checkpoint)
+    if paths.is_remote(name):
+        if not (run.path / "config.json").exists():
+            raise UserError(f"{name} has neither run.json nor config.json; give a run folder or an exported one.")
+        name = str(local_copy(run.path))
+    return _open_hugging_face(name, checkpoint)
 
 
 def _open_run(run: RunFolder, checkpoint: str) -> Source:

@@ -12,11 +12,20 @@ import jax
 import jax.numpy as jnp
 from numpy._core._multiarray_umath import __cpu_features__
 
+from jaxdialog import cluster, cluster_start, paths
+
+
+def bucket_cache() -> Path | None:
+    """Where hosts, and later starts on other machines, find data that is already prepared."""
+    name = os.environ.get("JAXDIALOG_CACHE", "")
+    return paths.locate(name) if "://" in name else None
+
 
 def cache_root() -> Path:
     """Per user and private: it holds users' tokenised text, and compiled code that this process will run."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    root = Path(os.environ.get("JAXDIALOG_CACHE") or home / "jaxdialog").absolute()
+    name = os.environ.get("JAXDIALOG_CACHE")
+    root = (Path(name) if name and not bucket_cache() else home / "jaxdialog").absolute()
     root.mkdir(mode=0o700, parents=True, exist_ok=True)
     return root
 
@@ -39,7 +48,8 @@ def product_dtype(name: str) -> jnp.dtype:
 
 def tune_process() -> None:
     """Settings that belong to a whole process, so the commands make them and the library does not."""
-    if not jax.config.values["jax_compilation_cache_dir"]:
+    # Only the leader writes this cache, and GPU hosts that compile without it wait for its share of the tuning.
+    if not jax.config.values["jax_compilation_cache_dir"] and not cluster.has_peers():
         jax.config.update("jax_compilation_cache_dir", str(cache_root() / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
     _quieten_orbax()
@@ -48,6 +58,7 @@ def tune_process() -> None:
         trim_threshold, mmap_max, arena_max = -1, -4, -8
         for option, value in ((trim_threshold, 2**31 - 1), (mmap_max, 0), (arena_max, 1)):
             ctypes.CDLL(None).mallopt(option, value)
+    cluster_start.require_expected_devices()
 
 
 def _quieten_orbax() -> None:

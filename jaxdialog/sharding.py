@@ -4,7 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
+from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Int
 
 from jaxdialog.errors import UserError
 
@@ -15,7 +18,9 @@ def make_mesh(fsdp: int = 1, devices: list[jax.Device] | None = None) -> Mesh:
     devices = devices or jax.devices()
     if len(devices) % fsdp:
         raise UserError(f"train.fsdp is {fsdp}, which does not divide the {len(devices)} devices here; lower it.")
-    return jax.make_mesh((len(devices) // fsdp, fsdp), AXES, (AxisType.Auto,) * 2, devices=devices)
+    # Without the splitting, a TPU slice takes only those sizes that are products of its own sides.
+    grid = mesh_utils.create_device_mesh((len(devices) // fsdp, fsdp), devices, allow_split_physical_axes=True)
+    return Mesh(grid, AXES, axis_types=(AxisType.Auto,) * 2)
 
 
 def replicated(mesh: Mesh) -> NamedSharding:
@@ -24,6 +29,41 @@ def replicated(mesh: Mesh) -> NamedSharding:
 
 def rows_sharding(mesh: Mesh, axis: int = 0) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec(*[None] * axis, AXES))
+
+
+def in_microbatches(x: np.ndarray, rows_per_device: int, devices: int, fill: int = 0) -> np.ndarray:
+    """[B, …] to equal microbatches [A, B / A, …]. Rows of `fill` make up the end, so any batch suits any mesh."""
+    count = -(-len(x) // (rows_per_device * devices))
+    size = -(-len(x) // (count * devices)) * devices
+    if missing := count * size - len(x):
+        x = np.concatenate([x, np.full((missing, *x.shape[1:]), fill, x.dtype)])
+    return x.reshape(count, size, *x.shape[1:])
+
+
+def host_rows(numbers: Int[np.ndarray, "B"], rows_per_device: int, mesh: Mesh) -> Int[np.ndarray, "b"]:
+    """Those of a batch's row numbers that go to this host's devices, microbatch after microbatch; -1 is padding."""
+    table = in_microbatches(numbers, rows_per_device, mesh.size, fill=-1)
+    is_local = [device.process_index == jax.process_index() for device in mesh.devices.flat]
+    return table.reshape(len(table), mesh.size, -1)[:, is_local].ravel()
+
+
+def place_rows(batch: Any, mesh: Mesh, axis: int = 0) -> Any:
+    """Each host gives the rows of its own devices."""
+    placed = rows_sharding(mesh, axis)
+    if placed.is_fully_addressable:
+        return jax.device_put(batch, placed)
+    return jax.make_array_from_process_local_data(placed, batch)
+
+
+def place_whole(tree: Any, shardings: Any) -> Any:
+    """Each host gives every array whole, and keeps the parts that are its own."""
+
+    def place(leaf: Any, placed: NamedSharding) -> jax.Array:
+        if placed.is_fully_addressable:
+            return jax.device_put(leaf, placed)
+        return jax.make_array_from_callback(leaf.shape, placed, np.asarray(leaf).__getitem__)
+
+    return jax.tree.map(place, tree, shardings)
 
 
 def state_shardings(mesh: Mesh, state: Any) -> Any:

@@ -213,7 +213,7 @@ def test_a_nan_stops_the_run_and_is_never_saved(data, tmp_path, command, monkeyp
         ("--config.init_from=runs/none", "There is no folder runs/none"),
         ("--config=configs/dailydailog.py", "did you mean configs/dailydialog.py?"),
         ("--config=configs/demo.py:smal", "did you mean small?"),
-        ("--workdir=gs://bucket/run", "is an address"),
+        ("--workdir=s3://bucket/run", "is an address"),
         ("--config.data.weights=3", "data.weights mixes"),
         ("--work=x", "unrecognized arguments"),
     ],

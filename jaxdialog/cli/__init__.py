@@ -1,9 +1,9 @@
 """Flags in, text out. Each command is a file with `add_flags` and `run`, and imports JAX only inside `run`."""
 
 import argparse
+import contextlib
 import io
 import os
-import re
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -11,13 +11,14 @@ from typing import NoReturn
 from jaxdialog.cli import chat, decode, evaluate, export, inspect, score, selfchat, serve, train
 from jaxdialog.cli.config_files import split_overrides
 from jaxdialog.console import show_messages
-from jaxdialog.errors import Interrupted, UserError
+from jaxdialog.errors import UserError, explained
 from jaxdialog.version import __version__
 
 COMMANDS = {
     module.__name__.rpartition(".")[2]: module
     for module in (train, inspect, decode, evaluate, score, chat, selfchat, serve, export)
 }
+SPREAD_OVER_HOSTS = ("train", "evaluate", "decode")  # the others never wait for a peer
 
 
 class _Parser(argparse.ArgumentParser):
@@ -47,31 +48,23 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(encoding="utf-8")
     try:
         flags = _parse(sys.argv[1:] if arguments is None else arguments)
-        COMMANDS[flags.command].run(flags)
-        sys.stdout.flush()
-    except UserError as error:
-        return _fail(f"Error: {error}", 1)
-    except Interrupted as stop:
-        return _fail(str(stop), stop.exit_status)
-    except KeyboardInterrupt:
-        return _fail("Interrupted.", 130)
+        with _hosts(flags.command):
+            COMMANDS[flags.command].run(flags)
+            sys.stdout.flush()
     except BrokenPipeError:  # the reader, such as `head`, has had enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except OSError as error:
-        place = f"{error.filename}: " if error.filename else ""
-        return _fail(f"Error: {place}{error.strerror or error}. Put that right and run the same command.", 1)
-    except (MemoryError, RuntimeError) as error:  # JAX's errors are RuntimeErrors
-        if isinstance(error, RuntimeError) and not re.search("RESOURCE_EXHAUSTED|Out of memory", str(error)):
+    except BaseException as error:
+        if not (ending := explained(error)):
             raise
-        return _fail(
-            "Error: out of memory. To train, lower train.microbatch_size, raise train.fsdp or take a smaller variant; "
-            "to decode, narrow the beam or lower --best_of.",
-            1,
-        )
+        print(" ".join(ending[0].splitlines()), file=sys.stderr)
+        return ending[1]
     return 0
 
 
-def _fail(message: str, status: int) -> int:
-    print(" ".join(message.splitlines()), file=sys.stderr)
-    return status
+def _hosts(command: str) -> contextlib.AbstractContextManager:
+    if command not in SPREAD_OVER_HOSTS:
+        return contextlib.nullcontext()
+    from jaxdialog import cluster
+
+    return cluster.joined()

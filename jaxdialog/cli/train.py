@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from jaxdialog import paths
 from jaxdialog.cli import flags as shared_flags
 from jaxdialog.cli.config_files import load_config
 from jaxdialog.decoding.options import Decoder, Options
@@ -11,7 +12,7 @@ from jaxdialog.decoding.options import Decoder, Options
 def add_flags(parser: argparse.ArgumentParser) -> None:
     shared_flags.add_config(parser)
     parser.add_argument(
-        "--workdir", type=shared_flags.path, metavar="RUN", help="the run folder (default: runs/CONFIG-VARIANT)"
+        "--workdir", metavar="RUN", help="the run folder, which may be gs:// (default: runs/CONFIG-VARIANT)"
     )
     shared_flags.add_json(parser)
 
@@ -19,7 +20,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(flags: argparse.Namespace) -> None:
     config, name = load_config(flags.config, flags.overrides)
     options = [Options(Decoder.parse(decoder)) for decoder in config.report.decoders.split()]
-    workdir = flags.workdir or Path("runs") / name
+    workdir = paths.locate(flags.workdir) if flags.workdir else Path("runs") / name
 
     from jaxdialog import experiment, loading, runtime
     from jaxdialog.cli import split_report

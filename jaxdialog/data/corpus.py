@@ -9,9 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
+from jaxdialog import cluster, paths
 from jaxdialog.config import DataConfig
 from jaxdialog.console import log, progress_bar
-from jaxdialog.data.cache import cached_folder, sha256
+from jaxdialog.data.cache import cached_folder, local_copy, sha256
 from jaxdialog.data.readers import READERS, custom
 from jaxdialog.data.readers.parts import Dropped, Part
 from jaxdialog.data.splitting import assign_splits
@@ -36,19 +37,33 @@ class Corpus:
         if not config.path:
             raise UserError("data.path is not set. Give the data with --config.data.path=PATH.")
         self._config, self.weights = config, config.source_weights()
-        self._sources = [READERS[config.format](path, config) for path in config.source_paths()]
+        self._paths = config.source_paths()
+        self._on_disk = {
+            path: READERS[config.format](path, config) for path in self._paths if not paths.is_remote(path)
+        }
         self.dropped: dict[str, int] = {}  # known once the stores are opened
+
+    @functools.cached_property
+    def _sources(self) -> list[dict[str, Part]]:
+        """Files in a bucket are fetched only by a host that has to read them."""
+        reader = READERS[self._config.format]
+        return [self._on_disk.get(path) or reader(local_copy(path), self._config) for path in self._paths]
 
     @property
     def paths(self) -> list[Path]:
         """The files on disk that it reads."""
-        files = (file for source in self._sources for part in source.values() for file in part.files)
+        files = (file for source in self._on_disk.values() for part in source.values() for file in part.files)
         return [file if isinstance(file, Path) else Path(file.root.filename or "") for file in files]
 
     @functools.cached_property
     def _inputs(self) -> list:
         """All that decides which dialogues are read: the key of everything cached from them."""
-        files = [{split: list(map(_identity, part.files)) for split, part in each.items()} for each in self._sources]
+        files = [
+            [str(path), paths.listing(path)]
+            if paths.is_remote(path)
+            else {split: list(map(_identity, part.files)) for split, part in self._on_disk[path].items()}
+            for path in self._paths
+        ]
         return [[getattr(self._config, key) for key in _READING_KEYS], files]
 
     def _read(self, part: Part, dropped: Dropped) -> Iterator[Dialogue]:
@@ -128,7 +143,8 @@ class Corpus:
                 writer.close()
             (folder / "dropped.json").write_text(json.dumps(dropped))
 
-        folder = cached_folder("tokens", [self._inputs, tokenizer.sha256], build)
+        with cluster.leader_first():
+            folder = cached_folder("tokens", [self._inputs, tokenizer.sha256], build)
         self.dropped = json.loads((folder / "dropped.json").read_text())
         for what, count in self.dropped.items():
             log.info("Left out, %s: %s.", what, f"{count:,}")

@@ -1,32 +1,41 @@
 """Orbax checkpoints, of which the best and the latest are kept. No other module touches Orbax."""
 
 import contextlib
-import shutil
+import re
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import orbax.checkpoint as ocp
+from etils import epath
 
-from jaxdialog.errors import UserError
+from jaxdialog import cluster, paths
+from jaxdialog.errors import UserError, first_line
 from jaxdialog.storage.files import read_json
+from jaxdialog.storage.run_folder import LOCK
 from jaxdialog.types import Params, Progress
+
+_WHOLE = "commit_success.txt"
+_OURS = re.compile(r"\d+(\.deleted|\.orbax-checkpoint-tmp.*)?")
 
 
 class Checkpoints:
-    """Orbax writes a step under a temporary name, and old steps are renamed before they are deleted.
+    """A step is whole while it has the file that Orbax writes last and that is deleted first, on a disk or a bucket.
 
-    So a folder whose name is a number is always whole, whenever the process was killed.
+    Every host saves and restores; the leader alone deletes.
     """
 
     def __init__(self, run: Path) -> None:
         self._run = run
-        self._folder = (run / "checkpoints").absolute()
+        self._folder = paths.absolute(run / "checkpoints")
         self._writer: ocp.AsyncCheckpointer | None = None
         self._keep: set[int] = set()
+        self._claim = b""
 
     def steps(self) -> list[int]:
-        return sorted(int(path.name) for path in self._folder.glob("*") if path.name.isdecimal())
+        named = (path for path in self._folder.glob("*") if path.name.isdecimal())
+        return sorted(int(path.name) for path in named if (path / _WHOLE).exists())
 
     def progress(self) -> Progress:
         """As of the latest checkpoint."""
@@ -54,12 +63,13 @@ class Checkpoints:
             with ocp.Checkpointer(ocp.StandardCheckpointHandler()) as reader:
                 return reader.restore(folder, args=ocp.args.StandardRestore(shapes))
         except Exception as error:  # Orbax and TensorStore raise many kinds, plain Exception among them
-            raise UserError(f"{folder} cannot be read ({_first_line(error)}). Restore it from a copy.") from None
+            raise UserError(f"{folder} cannot be read ({first_line(error)}). Restore it from a copy.") from None
 
     def save(self, params: Params, optimizer: Any, progress: Progress) -> None:
         """Returns once the arrays are on the host. Older steps go only after this one is whole."""
         self.wait()
         if self._writer is None:
+            self._require_claim()
             self._writer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
         self._keep = {progress.step, progress.best_step}
         items = ocp.args.Composite(
@@ -76,13 +86,26 @@ class Checkpoints:
                 self._writer.wait_until_finished()
             self.prune(self._keep)
 
+    def claim(self) -> None:
+        """A lock in a bucket would outlive a preempted job. So the latest start wins, and an earlier one gives way."""
+        if paths.is_remote(self._run) and cluster.is_leader():
+            self._claim = uuid.uuid4().hex.encode()
+            (self._run / LOCK).write_bytes(self._claim)
+
+    def _require_claim(self) -> None:
+        if self._claim and (self._run / LOCK).read_bytes() != self._claim:
+            raise UserError(f"Another job has begun training in {self._run}, so this one has stopped.")
+
     def prune(self, keep: set[int]) -> None:
         """Deletes other steps, and whatever an interrupted save or deletion left."""
-        for step in set(self.steps()) - keep:
-            (self._folder / str(step)).rename(self._folder / f"{step}.deleted")
-        for pattern in ("*.deleted", "*.orbax-checkpoint-tmp*"):
-            for leftover in self._folder.glob(pattern):
-                shutil.rmtree(leftover, ignore_errors=True)
+        if not cluster.is_leader():
+            return
+        self._require_claim()
+        for path in list(self._folder.glob("*")):
+            if _OURS.fullmatch(path.name) and path.name not in map(str, keep):
+                (path / _WHOLE).unlink(missing_ok=True)
+                with contextlib.suppress(OSError):  # what stays is no checkpoint, and is tried again next time
+                    epath.Path(path).rmtree()
 
     @contextlib.contextmanager
     def _reporting_failure(self) -> Iterator[None]:
@@ -94,10 +117,6 @@ class Checkpoints:
             self.prune(set(steps))
             intact = f" The checkpoint of step {steps[-1]} is intact." if steps else ""
             raise UserError(
-                f"Could not save to {self._folder} ({_first_line(error)}).{intact} "
+                f"Could not save to {self._folder} ({first_line(error)}).{intact} "
                 "If the disk is full, free some space and run the same command."
             ) from None
-
-
-def _first_line(error: BaseException) -> str:
-    return str(error.__cause__ or error).partition("\n")[0].partition(" [")[0][:300]

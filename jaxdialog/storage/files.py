@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
+from jaxdialog import paths
 from jaxdialog.errors import UserError
 
 
@@ -24,9 +25,16 @@ def replacing(file: Path, mode: str = "wb") -> Iterator[IO[Any]]:
         partial.unlink(missing_ok=True)
 
 
+def write_file(file: Path, content: bytes) -> None:
+    if paths.is_remote(file):
+        file.write_bytes(content)  # an object changes only when its upload ends
+    else:
+        with replacing(file) as stream:
+            stream.write(content)
+
+
 def write_json(file: Path, value: Any) -> None:
-    with replacing(file, "w") as stream:
-        stream.write(json.dumps(value, indent=2) + "\n")
+    write_file(file, json.dumps(value, indent=2).encode() + b"\n")
 
 
 def read_json(file: Path) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import hashlib
+import uuid
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,14 +11,15 @@ from typing import Any
 
 import filelock
 
+from jaxdialog import cluster, paths
 from jaxdialog.config import FIELDS, Config, flatten
 from jaxdialog.errors import UserError
-from jaxdialog.storage.files import read_json, replacing, write_json
+from jaxdialog.storage.files import read_json, write_file, write_json
 from jaxdialog.version import __version__
 
 FORMAT_VERSION = 1
-_LOCK = "run.lock"
-_FIRST_FILES = {_LOCK, "config.json", "tokenizer.model", "tokenizer.json"}  # what a start writes before run.json
+LOCK = "run.lock"
+_FIRST_FILES = {LOCK, "config.json", "tokenizer.model", "tokenizer.json"}  # what a start writes before run.json
 _ELSEWHERE = "or start a new run with --workdir=ANOTHER_FOLDER."
 
 
@@ -33,7 +35,7 @@ class RunFolder:
     def has_begun(self) -> bool:
         """A start that failed before its first line and checkpoint leaves nothing to lose, or to be mixed with."""
         log = self.path / "metrics.jsonl"
-        return self.exists and (any(self.path.glob("checkpoints/*")) or (log.exists() and log.stat().st_size > 0))
+        return self.exists and (any(self.path.glob("checkpoints/*")) or (log.exists() and bool(log.read_bytes())))
 
     def _manifest(self) -> dict[str, Any]:
         manifest = read_json(self.path / "run.json")
@@ -46,14 +48,47 @@ class RunFolder:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """The system releases the lock however the process ends."""
+        """Every host enters, and the leader holds the lock. A bucket has no locks: see `Checkpoints.claim`."""
+        with contextlib.ExitStack() as held:
+            if cluster.is_leader():
+                self._require_usable()
+                if not paths.is_remote(self.path):
+                    held.enter_context(self._file_lock())
+            self._require_shared()
+            yield
+
+    def _require_usable(self) -> None:
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"{self.path} is a file; give a folder with --workdir.")
-        self.path.mkdir(parents=True, exist_ok=True)
-        names = {file.name for file in self.path.iterdir() if not file.name.endswith(".partial")}
-        if names and not self.exists and not (_LOCK in names and names <= _FIRST_FILES):
+        names = {file.name for file in self.path.glob("*") if not file.name.endswith(".partial")}
+        if names and not self.exists and not (LOCK in names and names <= _FIRST_FILES):
             raise UserError(f"{self.path} has no run.json, but holds other files; empty it {_ELSEWHERE}")
-        lock = filelock.FileLock(self.path / _LOCK, timeout=0)
+        self.path.mkdir(parents=True, exist_ok=True)
+        if not (self.path / LOCK).exists():
+            (self.path / LOCK).write_bytes(b"")  # marks the first files as ours, and tries the right to write
+
+    def _require_shared(self) -> None:
+        """Each host saves its own shards, so folders of one name on separate disks would each hold a part."""
+        if not cluster.has_peers():
+            return
+        probe = self.path / f".{cluster.gather(uuid.uuid4().hex)[0]}.partial"
+        with cluster.leader_first():
+            if cluster.is_leader():
+                probe.write_bytes(b"")
+            is_seen = probe.exists()
+        seen = cluster.gather(is_seen)
+        if cluster.is_leader():
+            probe.unlink()
+        if not all(seen):
+            raise UserError(
+                f"{self.path} is not the same folder on every host. "
+                "Give all of them one --workdir, in a bucket (gs://) or on a shared file system."
+            )
+
+    @contextlib.contextmanager
+    def _file_lock(self) -> Iterator[None]:
+        """The system releases it however the process ends."""
+        lock = filelock.FileLock(self.path / LOCK, timeout=0)
         try:
             lock.acquire()
         except filelock.Timeout:
@@ -62,16 +97,15 @@ class RunFolder:
             yield
         finally:
             lock.release()
-            if not self.exists and {file.name for file in self.path.iterdir()} <= {_LOCK}:
-                (self.path / _LOCK).unlink(missing_ok=True)
+            if not self.exists and {file.name for file in self.path.iterdir()} <= {LOCK}:
+                (self.path / LOCK).unlink(missing_ok=True)
                 with contextlib.suppress(OSError):
                     self.path.rmdir()
 
     def create(
         self, requested: Config, resolved: Config, tokenizer_name: str, tokenizer: bytes, data: Mapping[str, str]
     ) -> None:
-        with replacing(self.path / tokenizer_name) as stream:
-            stream.write(tokenizer)
+        write_file(self.path / tokenizer_name, tokenizer)
         self.write_config(resolved)
         manifest = {
             "format_version": FORMAT_VERSION,

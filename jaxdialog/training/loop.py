@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 
+from jaxdialog import cluster
 from jaxdialog.config import TrainConfig
 from jaxdialog.console import bars_are_shown, log, progress_bar
 from jaxdialog.errors import Interrupted, UserError
@@ -32,10 +33,13 @@ class Loop:
     save: Callable[[TrainState, Progress], None]
     wait_for_save: Callable[[], None]
     progress: Progress
+    ideal_seconds: Callable[[float, float], float] | None = None  # see utilisation.py
 
     def __post_init__(self) -> None:
         self._saved_step = self.progress.step
         self._busy_seconds = self._busy_tokens = 0.0  # in steps alone, since the last line
+        self._busy_replies = 0.0
+        self._stop_signal = 0  # the same on every host
 
     def run(self, state: TrainState, batches: Iterator[Batch]) -> Progress:
         """A step's line is written before its checkpoint, so a resumed run only has later lines to discard."""
@@ -45,18 +49,23 @@ class Loop:
                 if self.progress.best_nll is None:
                     self._close_step(state, {}, validate=True, save=True)
                 while self.progress.step < self.total_steps and not has_stopped_early(self.progress, self.config):
-                    if signals and self._saved_step == self.progress.step:
+                    if self._must_stop(signals) and self._saved_step == self.progress.step:
                         break
                     state, result = self._steps_until_due(state, batches, signals)
                     validate = self._is_due(self.progress.step, self.validate_every)
                     logs = validate or self._is_due(self.progress.step, self.config.log_every)
-                    save = bool(signals) or self._is_due(self.progress.step, self.config.save_every)
+                    save = self._must_stop(signals) or self._is_due(self.progress.step, self.config.save_every)
                     self._close_step(state, self._training_line(result) if logs else {}, validate, save)
             finally:
                 self.wait_for_save()
-        if signals:
-            raise Interrupted(signals[0], f"Saved step {self._saved_step}. Run the same command to go on.")
+            stop_signal = max(cluster.gather(signals[0] if signals else 0))
+        if stop_signal:
+            raise Interrupted(stop_signal, f"Saved step {self._saved_step}. Run the same command to go on.")
         return self.progress
+
+    def _must_stop(self, signals: list[int]) -> bool:
+        """A host with peers heeds even its own signal only once a step has brought it to them all."""
+        return bool(self._stop_signal if self.trainer.mesh.is_multi_process else signals)
 
     def _is_due(self, step: int, interval: int) -> bool:
         return step % interval == 0 or step == self.total_steps
@@ -64,21 +73,24 @@ class Loop:
     def _steps_until_due(
         self, state: TrainState, batches: Iterator[Batch], signals: list[int]
     ) -> tuple[TrainState, StepResult]:
-        """Results are fetched a step late, so the device does not wait for the host."""
-        intervals = (self.config.log_every, self.config.save_every, self.validate_every)
+        """Results are fetched, and lines written, a step late, so the device does not wait for the host."""
+        intervals = (self.config.save_every, self.validate_every)
         step, pending, self._clock = self.progress.step, None, time.perf_counter()
         while True:
             step += 1
-            state, result = self.trainer.step(state, next(batches), step)
+            state, result = self.trainer.step(state, next(batches), step, signals[0] if signals else 0)
             if pending is not None:
-                self._record(pending)
+                pending = self._record(pending)
+                if self._is_due(self.progress.step, self.config.log_every):
+                    self._write(self._training_line(pending))
             pending = result
-            if signals or any(self._is_due(step, interval) for interval in intervals):
+            if self._must_stop(signals) or any(self._is_due(step, interval) for interval in intervals):
                 return state, self._record(pending)
 
     def _record(self, result: StepResult) -> StepResult:
         result = jax.tree.map(float, jax.device_get(result))
         sums: Any = result.sums
+        self._stop_signal = self._stop_signal or int(result.signal or 0)
         self._require_finite(self.progress.step + 1, sums.total, float(result.grad_norm))
         unlogged = tuple(old + new for old, new in zip(self.progress.unlogged, sums[:-1], strict=True))
         terms = {name: (self.progress.unlogged_terms or {}).get(name, 0) + value for name, value in sums.terms.items()}
@@ -86,6 +98,7 @@ class Loop:
         started, self._clock = self._clock, time.perf_counter()
         self._busy_seconds += self._clock - started
         self._busy_tokens += sums.tokens
+        self._busy_replies += sums.reply_tokens
         status = (
             f"loss {sums.total / max(sums.reply_tokens, 1):.3f}  {self._busy_tokens / self._busy_seconds:,.0f} tokens/s"
         )
@@ -109,9 +122,16 @@ class Loop:
             "learning_rate": result.learning_rate,
             "tokens_per_second": round(self._busy_tokens / self._busy_seconds, 1),
         }
+        if self.ideal_seconds:
+            line["mfu"] = self.ideal_seconds(self._busy_tokens, self._busy_replies) / self._busy_seconds
         self.progress = self.progress._replace(unlogged=Progress().unlogged, unlogged_terms=None)
-        self._busy_seconds = self._busy_tokens = 0.0
+        self._busy_seconds = self._busy_tokens = self._busy_replies = 0.0
         return line
+
+    def _write(self, line: dict[str, Any]) -> None:
+        self.write_line({"step": self.progress.step} | line)
+        if "valid_loss" in line or not bars_are_shown():
+            log.info("step %d/%d  %s", self.progress.step, self.total_steps, _describe(line))
 
     def _close_step(self, state: TrainState, line: dict[str, Any], validate: bool, save: bool) -> None:
         step = self.progress.step
@@ -129,9 +149,7 @@ class Loop:
                 self.progress = self.progress._replace(stale_validations=self.progress.stale_validations + 1)
             save = save or self.progress.best_step == step or has_stopped_early(self.progress, self.config)
         if line:
-            self.write_line({"step": step} | line)
-            if validate or not bars_are_shown():
-                log.info("step %d/%d  %s", step, self.total_steps, _describe(line))
+            self._write(line)
         if save:
             self.save(state, self.progress)
             self._saved_step = step
@@ -142,5 +160,5 @@ def _describe(line: dict[str, Any]) -> str:
     if "kl" in line:
         formats |= {"reply_nll": "nll {:.3f}", "kl": "kl {:.3f}", "bag_of_words": "bag of words {:.3f}"}
     bound = "at most " if "valid_kl" in line else ""
-    formats |= {"tokens_per_second": "{:,.0f} tokens/s", "valid_ppl": f"valid ppl {bound}{{:.2f}}"}
+    formats |= {"tokens_per_second": "{:,.0f} tokens/s", "mfu": "MFU {:.1%}", "valid_ppl": f"valid ppl {bound}{{:.2f}}"}
     return "  ".join(form.format(line[key]) for key, form in formats.items() if key in line)

@@ -31,6 +31,7 @@ class StepResult(NamedTuple):
     sums: LossSums
     grad_norm: Float[Array, ""]
     learning_rate: Float[Array, ""]
+    signal: Int[Array, ""] | None  # the highest that any host gave to this step
 
 
 def default_microbatch(row_length: int) -> int:
@@ -39,15 +40,16 @@ def default_microbatch(row_length: int) -> int:
 
 
 def split_batch(batch: Batch, rows_per_device: int, mesh: Mesh) -> Batch:
-    """[B, …] to equal microbatches [A, B / A, …]. Empty rows fill the end, so any batch suits any mesh."""
-    rows = len(batch.targets)
-    count = -(-rows // (rows_per_device * mesh.size))
-    size = -(-rows // (count * mesh.size)) * mesh.size
+    """This host's rows, as its part of the microbatches [A, B / A, …]."""
+    split = functools.partial(
+        sharding.in_microbatches, rows_per_device=rows_per_device, devices=len(mesh.local_devices)
+    )
+    return sharding.place_rows(jax.tree.map(split, batch), mesh, axis=1)
 
-    def split(x: np.ndarray) -> np.ndarray:
-        return np.pad(x, [(0, count * size - rows)] + [(0, 0)] * (x.ndim - 1)).reshape(count, size, *x.shape[1:])
 
-    return jax.device_put(jax.tree.map(split, batch), sharding.rows_sharding(mesh, axis=1))
+@functools.cache
+def _on_own_devices(value: int, mesh: Mesh) -> Array:
+    return sharding.place_rows(np.full(len(mesh.local_devices), value, np.int32), mesh)
 
 
 @dataclass(frozen=True)
@@ -82,20 +84,34 @@ class Trainer:
                 lambda key: self.model.init(key, method="build")["params"], out_shardings=self._shardings.params
             )
             params = init(jax.random.fold_in(jax.random.key(self.seed), _INIT_STREAM))
-        params = jax.device_put(params, self._shardings.params)
+        else:
+            params = sharding.place_whole(params, self._shardings.params)
         return TrainState(params, jax.jit(self.optimizer.init, out_shardings=self._shardings.optimizer)(params))
 
-    def step(self, state: TrainState, batch: Batch, number: int) -> tuple[TrainState, StepResult]:
-        """Takes step `number`, counted from 1. `state` is given up."""
+    def host_rows(self, numbers: np.ndarray) -> np.ndarray:
+        """Which of a batch's rows `step` wants from this host."""
+        return sharding.host_rows(numbers, self.microbatch_size, self.mesh)
+
+    def step(self, state: TrainState, batch: Batch, number: int, signal: int = 0) -> tuple[TrainState, StepResult]:
+        """Takes step `number`, counted from 1. `state` is given up.
+
+        On several hosts the step also carries each one's stop signal to all, which costs no round trip of its own.
+        """
         with jax.set_mesh(self.mesh):
-            return self._jitted_step(state, split_batch(batch, self.microbatch_size, self.mesh), np.int32(number))
+            microbatches = split_batch(batch, self.microbatch_size, self.mesh)
+            signals = _on_own_devices(signal, self.mesh) if self.mesh.is_multi_process else None
+            return self._jitted_step(state, microbatches, np.int32(number), signals)
 
     @functools.cached_property
     def _jitted_step(self) -> Any:
-        def train_step(state: TrainState, microbatches: Batch, number: Array) -> tuple[TrainState, StepResult]:
+        def train_step(
+            state: TrainState, microbatches: Batch, number: Array, signals: Array | None = None
+        ) -> tuple[TrainState, StepResult]:
             sums, grads = self.gradients(state.params, microbatches, number)
             updates, optimizer = self.optimizer.update(grads, state.optimizer, state.params)
-            result = StepResult(sums, optax.tree.norm(grads), self.schedule(number))
+            result = StepResult(
+                sums, optax.tree.norm(grads), self.schedule(number), None if signals is None else signals.max()
+            )
             return TrainState(optax.apply_updates(state.params, updates), optimizer), result
 
         return jax.jit(train_step, out_shardings=(self._shardings, sharding.replicated(self.mesh)), donate_argnums=0)

@@ -39,8 +39,11 @@ def _sums(model: nn.Module, params: Params, batch: Batch) -> Any:
 
 
 def measure(model: nn.Module, params: Params, batches: Iterable[Batch], mesh: Mesh) -> Likelihood:
+    """On a mesh of several hosts, each gives its own part of each batch."""
+    sums: list[Any] = []
     with jax.set_mesh(mesh):
-        placed = (jax.device_put(batch, sharding.rows_sharding(mesh)) for batch in batches)
-        sums = [jax.device_get(_sums(model, params, batch)) for batch in placed]
-    total = jax.tree.map(lambda *values: sum(map(float, values)), *sums)
+        for batch in batches:
+            sums.append(_sums(model, params, sharding.place_rows(batch, mesh)))
+            jax.block_until_ready(sums[-3:-2])  # the host stays two batches ahead, so the device never waits
+    total = jax.tree.map(lambda *values: sum(map(float, values)), *jax.device_get(sums))
     return Likelihood(total.nll, int(total.reply_tokens), total.terms)

@@ -54,4 +54,4 @@ def unpacked_tgz(file: Path, wanted: str) -> list[Path]:
         if not any(folder.iterdir()):
             raise UserError(f"{file} has no {wanted} files. Unpack it, and give the file or folder to read.")
 
-    return sorted(cached_folder("archives", [sha256(file), wanted], unpack).rglob("*"))
+    return sorted(cached_folder("archives", [sha256(file), wanted], unpack, shared=False).rglob("*"))
