@@ -113,6 +113,8 @@ class LossConfig:
 
 @dataclass(frozen=True)
 class OptimizerConfig:
+    method: str = setting("adam", one_of("adam", "muon"))
+    average: float = setting(0.0, SHARE)
     schedule: str = setting("noam", one_of("noam", "linear", "cosine", "constant"))
     learning_rate: float | None = setting(None, POSITIVE)
     warmup_steps: int | None = setting(None, at_least(0))

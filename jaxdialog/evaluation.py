@@ -17,7 +17,7 @@ from jaxdialog.metrics import paper
 from jaxdialog.responder import Reply, Responder
 from jaxdialog.sharding import make_mesh
 from jaxdialog.training import validation
-from jaxdialog.training.step import default_microbatch
+from jaxdialog.training.memory import default_microbatch
 from jaxdialog.types import Dialogue
 
 

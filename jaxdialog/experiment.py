@@ -15,9 +15,9 @@ from jaxdialog.sharding import make_mesh
 from jaxdialog.storage.checkpoints import Checkpoints
 from jaxdialog.storage.metrics_log import metrics_log
 from jaxdialog.storage.run_folder import RunFolder
-from jaxdialog.training import loop, utilisation, validation
+from jaxdialog.training import loop, memory, utilisation, validation
 from jaxdialog.training.optimizer import make_optimizer, make_schedule
-from jaxdialog.training.step import Trainer, TrainState, default_microbatch
+from jaxdialog.training.step import Trainer, TrainState
 from jaxdialog.types import Params, Progress
 
 VALIDATION_INTERVAL_RANGE = (50, 2000)  # an epoch, within these bounds
@@ -60,8 +60,9 @@ def build_trainer(config: Config, steps: int, row_length: int, mesh: jax.shardin
     model = families.build_model(config)
     schedule = make_schedule(config.optimizer, steps)
     optimizer = make_optimizer(config.optimizer, schedule)
-    microbatch_size = config.train.microbatch_size or default_microbatch(row_length)
-    shapes = families.param_shapes(model)
+    shapes, least_memory = families.param_shapes(model), min(cluster.gather(memory.device_bytes()))
+    fitting = memory.fitting_microbatch(shapes, row_length, mesh.shape["fsdp"], config.train.remat, least_memory)
+    microbatch_size = config.train.microbatch_size or fitting
     return Trainer(model, config.loss, optimizer, schedule, mesh, config.seed, microbatch_size, shapes)
 
 
@@ -156,7 +157,9 @@ def _describe(prepared: Prepared, trainer: Trainer) -> None:
     count = sum(leaf.size for leaf in jax.tree.leaves(trainer.param_shapes))
     log.info(f"{count / 1e6:.1f}M parameters, {data.vocab_size:,} token ids, {trainer.model.dtype} products.")
     mesh, hosts = trainer.mesh, jax.process_count()
+    kernel = getattr(trainer.model, "attention_kernel", lambda _: "plain")(rows.row_length)
     log.info(
         f"Platform {jax.default_backend()}: {mesh.size} x {jax.devices()[0].device_kind} "
-        f"in {hosts} process{'es' * (hosts > 1)}, mesh replica={mesh.shape['replica']} fsdp={mesh.shape['fsdp']}."
+        f"in {hosts} process{'es' * (hosts > 1)}, mesh replica={mesh.shape['replica']} fsdp={mesh.shape['fsdp']}, "
+        f"{kernel} attention, up to {trainer.microbatch_size} rows a device at once."
     )

@@ -14,7 +14,7 @@ from jaxdialog.console import progress_bar
 from jaxdialog.data import pipeline
 from jaxdialog.loading import LoadedModel
 from jaxdialog.training import validation
-from jaxdialog.training.step import default_microbatch
+from jaxdialog.training.memory import default_microbatch
 from jaxdialog.types import Batch, Rows
 
 

@@ -1,6 +1,7 @@
-"""Adam with decoupled weight decay, and its learning-rate schedules."""
+"""AdamW or Muon, learning-rate schedules, and weight averaging."""
 
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +9,7 @@ import optax
 from jax.typing import ArrayLike
 
 from jaxdialog.config import OptimizerConfig
+from jaxdialog.types import Params
 
 NOAM_WARMUP = 10_000
 Schedule = Callable[[ArrayLike], jax.Array]
@@ -42,12 +44,45 @@ def make_schedule(config: OptimizerConfig, total_steps: int) -> Schedule:
 
 
 def make_optimizer(config: OptimizerConfig, schedule: Schedule) -> optax.GradientTransformation:
-    adamw = optax.adamw(
-        lambda updates_done: schedule(updates_done + 1),
-        b1=config.beta1,
-        b2=config.beta2,
-        eps=config.epsilon,
-        weight_decay=config.weight_decay,
-        mask=lambda params: jax.tree.map(lambda leaf: leaf.ndim > 1, params),  # not norms or biases
+    def rate(updates_done: ArrayLike) -> jax.Array:
+        return schedule(updates_done + 1)
+
+    def is_matrix(params: Params) -> Params:  # norms and biases do not decay
+        return jax.tree.map(lambda leaf: leaf.ndim > 1, params)
+
+    def labels(params: Params) -> Params:
+        return jax.tree.map_with_path(lambda path, _: "muon" if path[-1].key == "kernel" else "adam", params)
+
+    method = optax.adamw(
+        rate, config.beta1, config.beta2, config.epsilon, weight_decay=config.weight_decay, mask=is_matrix
     )
-    return optax.chain(optax.clip_by_global_norm(config.clip_norm), adamw)
+    if config.method == "muon":  # for hidden matrices, scaled so that Adam's rate and decay suit it
+        muon = optax.contrib.muon(rate, weight_decay=config.weight_decay, consistent_rms=0.2)
+        method = optax.partition({"muon": muon, "adam": method}, labels)
+    clipped = optax.chain(optax.clip_by_global_norm(config.clip_norm), method)
+    return _averaging(clipped, config.average) if config.average else clipped
+
+
+class Averaged(NamedTuple):
+    weights: Params  # what the optimiser moves; the run's own parameters are their moving average
+    steps: jax.Array
+    inner: optax.OptState
+
+
+def trained_weights(params: Params, state: optax.OptState) -> Params:
+    """Where the next gradient is taken."""
+    return state.weights if isinstance(state, Averaged) else params
+
+
+def _averaging(inner: optax.GradientTransformation, decay: float) -> optax.GradientTransformation:
+    def init(params: Params) -> Averaged:
+        return Averaged(jax.tree.map(jnp.copy, params), jnp.zeros(()), inner.init(params))
+
+    def update(grads: Params, state: Any, params: Params = None) -> tuple[Params, Averaged]:
+        updates, inner_state = inner.update(grads, state.inner, state.weights)
+        weights = optax.apply_updates(state.weights, updates)
+        share = (1 - decay) / (1 - decay ** (state.steps + 1))  # so the initial weights have no part in the average
+        moves = jax.tree.map(lambda new, average: share * (new - average), weights, params)
+        return moves, Averaged(weights, state.steps + 1, inner_state)
+
+    return optax.GradientTransformation(init, update)

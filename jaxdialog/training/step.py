@@ -14,11 +14,9 @@ from jaxtyping import Array, Float, Int
 
 from jaxdialog import sharding
 from jaxdialog.config import LossConfig
-from jaxdialog.runtime import on_cpu
-from jaxdialog.training.optimizer import Schedule
+from jaxdialog.training.optimizer import Schedule, trained_weights
 from jaxdialog.types import Batch, LossSums, Params
 
-CPU_MICROBATCH_TOKENS, ACCELERATOR_MICROBATCH_TOKENS = 2048, 16384  # on each device
 _INIT_STREAM, _DROPOUT_STREAM = range(2)
 
 
@@ -32,11 +30,6 @@ class StepResult(NamedTuple):
     grad_norm: Float[Array, ""]
     learning_rate: Float[Array, ""]
     signal: Int[Array, ""] | None  # the highest that any host gave to this step
-
-
-def default_microbatch(row_length: int) -> int:
-    """Rows that one device takes at once."""
-    return max(1, (CPU_MICROBATCH_TOKENS if on_cpu() else ACCELERATOR_MICROBATCH_TOKENS) // row_length)
 
 
 def split_batch(batch: Batch, rows_per_device: int, mesh: Mesh) -> Batch:
@@ -107,7 +100,7 @@ class Trainer:
         def train_step(
             state: TrainState, microbatches: Batch, number: Array, signals: Array | None = None
         ) -> tuple[TrainState, StepResult]:
-            sums, grads = self.gradients(state.params, microbatches, number)
+            sums, grads = self.gradients(trained_weights(*state), microbatches, number)
             updates, optimizer = self.optimizer.update(grads, state.optimizer, state.params)
             result = StepResult(
                 sums, optax.tree.norm(grads), self.schedule(number), None if signals is None else signals.max()
