@@ -8,8 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from nltk.translate import bleu_score
 
-from jaxdialog.metrics.paper import COLUMNS, score
+from jaxdialog.metrics.columns import COLUMNS
+from jaxdialog.metrics.scoring import Scorer
 from jaxdialog.metrics.units import SPLITTERS
+
+
+def score(hypotheses, references, unit, *measures):
+    return Scorer(measures).score({"": hypotheses}, references, unit).summary("")
 
 
 def test_worked_distinct_with_empty_and_one_token_replies():
@@ -71,7 +76,7 @@ def columns(tmp_path, **texts):
 def test_score_counts_empty_replies_and_takes_files_as_people_save_them(tmp_path, succeeds):
     flags = columns(tmp_path, hyp="\ufeffa b c d\r\n\r\nx\r\n\r\n", ref="a b c d\ne\ny", ref2="\n\nx\n\n\n")
     scores = json.loads(succeeds("score", *flags, "--unit=word", "--json").out)
-    assert list(scores) == list(COLUMNS)
+    assert list(scores) == [*COLUMNS, "intervals"]
     assert (scores["bleu"], scores["b1"]) == pytest.approx((100 / 3, 200 / 3))
     assert "66.67" in succeeds("score", *flags, "--unit=word").out
 
@@ -100,7 +105,7 @@ def test_the_values_of_the_authors_script(corpora, tmp_path, succeeds):
     def check(pairs, unit, expected):
         hyp, ref = ("\n".join(column) for column in zip(*pairs, strict=True))
         scores = json.loads(succeeds("score", *columns(tmp_path, hyp=hyp, ref=ref), f"--unit={unit}", "--json").out)
-        assert " ".join(f"{value:.2f}" for value in scores.values()) == expected
+        assert " ".join(f"{scores[key]:.2f}" for key in COLUMNS) == expected
 
     def fold(text):
         return re.sub(r"[\W_]", "", text.lower())

@@ -4,11 +4,10 @@ import argparse
 import json
 
 from jaxdialog.cli import flags as shared_flags
-from jaxdialog.cli.output import print_table
+from jaxdialog.cli import tables
 from jaxdialog.config import UNITS
 from jaxdialog.data.text_files import lines
 from jaxdialog.errors import UserError
-from jaxdialog.metrics import paper
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -27,10 +26,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         choices=UNITS,
         help="word splits at spaces; char is for Chinese; raw also splits punctuation off words",
     )
+    tables.add_measures(parser)
     shared_flags.add_json(parser)
 
 
 def run(flags: argparse.Namespace) -> None:
+    scorer = tables.scorer(flags)
     files = [flags.hyp, *flags.ref]
     hypotheses, *columns = ([line for _, line in lines(file)] for file in files)
     # An empty reply counts, so the references say where the examples end and trailing blank lines begin.
@@ -49,8 +50,10 @@ def run(flags: argparse.Namespace) -> None:
         raise UserError(
             f"{flags.ref[0]}, line {references.index([]) + 1}: no reference. Remove that line from every file."
         )
-    scores = paper.score(hypotheses[:count], references, flags.unit)
+    scores = scorer.score({"hyp": hypotheses[:count]}, references, flags.unit).summary("hyp")
     if flags.json:
         print(json.dumps(scores))
     else:
-        print_table([scores])
+        tables.print_scores([scores], labelled=False)
+        if scores["intervals"]:
+            print(tables.MARGIN_NOTE)

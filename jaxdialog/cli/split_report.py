@@ -4,48 +4,73 @@ import argparse
 import contextlib
 import json
 import random
-from collections.abc import Sequence
-from typing import IO, Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import IO, Any
 
-from jaxdialog import evaluation, loading, runtime
+from jaxdialog import cluster, evaluation, loading, runtime
 from jaxdialog.cli.config_files import load_config
-from jaxdialog.cli.output import one_line, output_file, print_table, write_json_line
+from jaxdialog.cli.output import one_line, output_file, write_json_line
+from jaxdialog.cli.tables import MARGIN_NOTE, print_scores
 from jaxdialog.config import FIELDS, Config
+from jaxdialog.data import overlap
 from jaxdialog.data.corpus import Corpus
 from jaxdialog.data.store import TokenStore
 from jaxdialog.decoding.options import Options
 from jaxdialog.errors import UserError
+from jaxdialog.evaluation import Report
+from jaxdialog.metrics.scoring import Scorer
 from jaxdialog.preparation import check_limits
-from jaxdialog.responder import Responder
+from jaxdialog.study.kept import Kept, label
 
-_TRAINING_ONLY = ("data.weights", "data.targets", "data.tokenizer", "data.vocab_size")
+_TRAINING_ONLY = ("data.weights", "data.targets", "data.dedupe", "data.tokenizer", "data.vocab_size")
 _DATA_KEYS = [key for key in FIELDS if key.startswith("data.") and key not in _TRAINING_ONLY]
 
 
-class Report(NamedTuple):
-    summary: dict[str, Any]
-    examples: list[evaluation.Example]
-    decoded: list[evaluation.Decoded]
-
-
-def run(flags: argparse.Namespace, options: Sequence[Options], with_perplexity: bool) -> None:
+def run(
+    flags: argparse.Namespace,
+    options: Sequence[Options],
+    with_perplexity: bool,
+    scorer: Scorer | None = None,
+    keep: bool = False,
+) -> None:
     runtime.tune_process()
     source = loading.open_source(flags.model, flags.checkpoint)
-    config = _with_chosen_data(source, flags)
+    config, turns = _with_chosen_data(source, flags), flags.turns or "last"
     if options and config.data.is_documents and (flags.decoder or flags.output or flags.turns):
         raise UserError("Documents have no replies to decode; measure them with `jaxdialog evaluate` and no --decoder.")
+    if keep and (flags.config or flags.overrides.keys() & {"data.max_context", "data.max_reply"}):
+        raise UserError(
+            "--keep is for a run folder, on its own data and within its own limits; use --json or --output."
+        )
+    kept = Kept(source.run.path, flags.split, turns) if keep and source.run and cluster.is_leader() else None
+    if kept:
+        kept.scores(), kept.replies()  # damage shows now, not after decoding
     corpus = Corpus(config.data)
-    with output_file(flags, corpus.paths) if flags.output else contextlib.nullcontext() as stream:
-        stores = corpus.stores(source.tokenizer)
+    writes = flags.output and cluster.is_leader()
+    with output_file(flags, corpus.paths) if writes else contextlib.nullcontext() as stream:
+        stores = overlap.deduplicated(corpus.stores(source.tokenizer), config.data)
         if source.run and not flags.config:
-            # Changed data splits differently, which could put dialogues that were trained on into test.
+            # Changed data splits differently, which could put dialogues that were trained on into test,
+            # and "unseen" must mean unseen by this run.
             advice = "or name other data with --config=FILE."
-            source.run.require_same_data({flags.split: stores[flags.split].sha256}, config.data.path, advice)
+            for split in (flags.split, "train"):
+                source.run.require_same_data({split: stores[split].sha256}, config.data.path, advice)
         loaded = loading.load_weights(source._replace(config=config), flags.dtype)
-        report = measure(loaded, stores[flags.split], flags.split, flags.turns or "last", options, with_perplexity)
+        report = evaluation.measure(loaded, stores, flags.split, turns, options, scorer, with_perplexity)
         if stream:
             _write_replies(stream, report)
+    if kept:
+        kept.add(report, with_replies=True)
     print_report(report, flags.json)
+
+
+def after_training(workdir: Path, stores: Mapping[str, TokenStore], options: Sequence[Options]) -> Report:
+    """Keeps the figures but no text, so that a run folder can be passed on without its corpus."""
+    report = evaluation.measure(loading.load_model(str(workdir)), stores, "test", "last", options)
+    if cluster.is_leader():
+        Kept(workdir).add(report, with_replies=False)
+    return report
 
 
 def _with_chosen_data(source: loading.Source, flags: argparse.Namespace) -> Config:
@@ -64,29 +89,6 @@ def _with_chosen_data(source: loading.Source, flags: argparse.Namespace) -> Conf
     return config
 
 
-def measure(
-    loaded: loading.LoadedModel,
-    store: TokenStore,
-    split: str,
-    turns: str,
-    options: Sequence[Options],
-    with_perplexity: bool = True,
-) -> Report:
-    responder, examples = Responder(loaded), evaluation.examples(store, turns, loaded.config.data.references)
-    decoded = [evaluation.decode(responder, examples, each) for each in options if not loaded.config.data.is_documents]
-    summary: dict[str, Any] = {
-        "step": loaded.step,
-        "split": split,
-        "turns": turns,
-        "unit": loaded.config.data.unit,
-        "examples": len(examples),
-    }
-    if with_perplexity:
-        summary |= evaluation.likelihood(loaded, store)
-    summary["rows"] = [{"decoder": each.options.decoder.name} | each.scores for each in decoded]
-    return Report(summary, examples, decoded)
-
-
 def _write_replies(stream: IO[str], report: Report) -> None:
     for decoded in report.decoded:
         for (context, references), reply in zip(report.examples, decoded.replies, strict=True):
@@ -97,7 +99,7 @@ def _write_replies(stream: IO[str], report: Report) -> None:
 
 def print_replies(report: Report, count: int) -> None:
     """Of examples drawn with a fixed seed, so every run on this data shows the same ones."""
-    total = len(report.examples) if report.decoded else 0
+    total = len(report.examples) if report.decoded and cluster.is_leader() else 0
     for index in random.Random(0).sample(range(total), min(count, total)):
         context, references = report.examples[index]
         rows = [("context", turn) for turn in context.turns[-3:]] + [("reference", references[0])]
@@ -106,14 +108,39 @@ def print_replies(report: Report, count: int) -> None:
         print(*(f"{label:>{width}}  {one_line(text)}" for label, text in rows), "", sep="\n")
 
 
+def _perplexity(table: dict[str, Any]) -> str:
+    bound = "at most " if table["ppl_is_bound"] else ""
+    return (
+        f"{table['reply_tokens']:,} tokens: perplexity {bound}{table['ppl']:.2f}, "
+        f"{bound}{table['bits_per_byte']:.3f} bits a byte"
+    )
+
+
 def print_report(report: Report, as_json: bool) -> None:
-    summary = report.summary
+    summary, unseen = report.summary, report.summary.get("unseen", {})
+    if not cluster.is_leader():
+        return
     if as_json:
         print(json.dumps(summary))
         return
     if "ppl" in summary:
-        line = "{split}, {reply_tokens:,} tokens: perplexity {ppl:.2f}, {bits_per_byte:.3f} bits a byte"
-        print(line.format_map(summary))
-    if summary["rows"]:
-        print("{split}, {turns} turns: {examples:,} examples, unit {unit}".format_map(summary))
-        print_table(summary["rows"], "decoder")
+        print(f"{summary['split']}, {_perplexity(summary)}")
+    if "ppl" in unseen and unseen["reply_tokens"] < summary["reply_tokens"]:
+        print(f"unseen, {_perplexity(unseen)}")
+    if not summary["rows"]:
+        return
+    seed = report.decoded[0].options.seed
+    print("\n{split}, {turns} turns: {examples:,} examples, unit {unit}, seed {seed}".format(seed=seed, **summary))
+    print_scores(summary["rows"] + summary["floors"])
+    if 0 < unseen["examples"] < summary["examples"]:
+        print(f"\nunseen: the {unseen['examples']:,} examples whose last turn and reply are not a pair in train")
+        print_scores(unseen["rows"] + unseen["floors"])
+    else:
+        print(f"\nunseen: {'no' if unseen['examples'] else 'every'} example's last turn and reply are a pair in train")
+    constant = one_line(report.constant_reply)
+    print(
+        f'\nlookup says what first followed the last turn in train. constant says "{constant}"', MARGIN_NOTE, sep="\n"
+    )
+    for each in report.decoded:
+        if (settings := label(each.options)) != each.options.decoder.name:
+            print(settings)

@@ -1,1 +1,1 @@
-"""Scores of text against references. Plain Python, so that scoring starts at once."""
+"""Scores of text against references. No JAX, so that scoring starts at once."""

@@ -1,68 +1,43 @@
 """The paper's ten columns. docs/metrics.md defines them; its Bleu is a mean of sentence scores, not corpus BLEU."""
 
-import functools
-import math
-import operator
-from collections import Counter
-from collections.abc import Sequence
+import itertools
 
-from jaxdialog.metrics.units import SPLITTERS
+import numpy as np
 
-COLUMNS = {
-    "bleu": "Bleu",
-    "b1": "B-1",
-    "b2": "B-2",
-    "b3": "B-3",
-    "b4": "B-4",
-    "madist1": "MaDist-1",
-    "madist2": "MaDist-2",
-    "midist1": "MiDist-1",
-    "midist2": "MiDist-2",
-    "length": "Length",
-}
+from jaxdialog.metrics import ngrams
+from jaxdialog.metrics.columns import COLUMNS
+from jaxdialog.metrics.ngrams import Counts, Sample
+from jaxdialog.metrics.resampling import Row, mean
 
 
-def _ngrams(tokens: list[str], order: int) -> list[tuple[str, ...]]:
-    return list(zip(*(tokens[start:] for start in range(order)), strict=False))
+def _clipped(replies: Counts, references: Counts) -> np.ndarray:
+    """Each of the replies' counts, clipped by the largest in any reference of the same owner."""
+    keys, allowed = np.append(replies.keys, -1), np.zeros(len(replies.times), np.int64)
+    places = np.searchsorted(keys[:-1], references.keys)
+    is_match = keys[places] == references.keys
+    np.maximum.at(allowed, places[is_match], references.times[is_match])
+    return np.minimum(replies.times, allowed)
 
 
-def _precisions(hypothesis: list[str], references: list[list[str]]) -> list[float]:
-    """Clipped by the largest count in any reference."""
-    precisions = [0.0] * 4
-    for order in range(1, 5):
-        ngrams = _ngrams(hypothesis, order)
-        allowed = functools.reduce(operator.or_, (Counter(_ngrams(reference, order)) for reference in references))
-        matches = (Counter(ngrams) & allowed).total()
-        if not matches:
-            break  # nor can a longer n-gram match
-        precisions[order - 1] = matches / len(ngrams)
-    return precisions
+def columns(sample: Sample) -> Row:
+    """Empty replies count."""
+    size, figures = len(sample.replies), {}
+    lengths = np.array(list(map(len, sample.replies)))
+    scores = {"length": lengths}
+    examples = np.repeat(np.arange(size), list(map(len, sample.references)))  # of each reference
+    precisions = []
+    for order, counts in enumerate(ngrams.count([*sample.replies, *itertools.chain(*sample.references)]), 1):
+        end, totals = np.searchsorted(counts.owners, size), np.maximum(lengths - order + 1, 1)
+        replies = Counts(*(column[:end] for column in counts))
+        references = Counts(examples[counts.owners[end:] - size], counts.ngrams[end:], counts.times[end:])
+        precisions.append(np.bincount(replies.owners, _clipped(replies, references), size) / totals)
+        scores[f"b{order}"] = 100 * precisions[-1]
+        if order <= 2:
+            scores[f"madist{order}"] = 100 * np.bincount(replies.owners, minlength=size) / totals
+            figures[f"midist{order}"] = ngrams.distinct(replies, sample.dialogues)
 
-
-def score(hypotheses: Sequence[str], references: Sequence[Sequence[str]], unit: str) -> dict[str, float]:
-    """`references` holds one or more for each hypothesis. Empty hypotheses count."""
-    split = SPLITTERS[unit]
-    replies = list(map(split, hypotheses))
-    totals = dict.fromkeys(COLUMNS, 0.0)
-    for reply, texts in zip(replies, references, strict=True):
-        wanted = list(map(split, texts))
-        precisions = _precisions(reply, wanted)
-        for order, precision in enumerate(precisions, 1):
-            totals[f"b{order}"] += precision
-        if all(precisions):
-            brevity = math.exp(min(0, 1 - min(map(len, wanted)) / len(reply)))
-            totals["bleu"] += brevity * math.prod(precisions) ** 0.25
-    scores = {key: 100 * total / len(replies) for key, total in totals.items()}
-
-    for order in (1, 2):
-        seen: set[tuple[str, ...]] = set()
-        count, shares = 0, 0.0
-        for reply in replies:
-            if ngrams := _ngrams(reply, order):
-                seen.update(ngrams)
-                count += len(ngrams)
-                shares += len(set(ngrams)) / len(ngrams)
-        scores[f"madist{order}"] = 100 * shares / len(replies)
-        scores[f"midist{order}"] = 100 * len(seen) / max(count, 1)
-    scores["length"] = sum(map(len, replies)) / len(replies)
-    return scores
+    shortest = np.array([min(map(len, each)) for each in sample.references])
+    brevity = np.exp(np.minimum(0, 1 - shortest / np.maximum(lengths, 1)))
+    scores["bleu"] = 100 * brevity * np.prod(precisions, axis=0) ** 0.25
+    figures |= {key: mean(values, sample.dialogues) for key, values in scores.items()}
+    return {key: figures[key] for key in COLUMNS}

@@ -1,0 +1,120 @@
+"""What held-out data shares with train. Turns are compared by their lower-cased letters and digits."""
+
+import array
+import itertools
+import json
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxdialog.config import DataConfig
+from jaxdialog.console import log, progress_bar
+from jaxdialog.data.cache import cached_folder
+from jaxdialog.data.splitting import fold
+from jaxdialog.data.store import REPLY, StoreWriter, TokenStore
+from jaxdialog.errors import UserError
+from jaxdialog.types import Dialogue
+
+Pair = tuple[str, str]  # a turn and the next, both folded
+
+
+def _pairs(dialogue: Dialogue) -> Iterator[Pair]:
+    """One for each turn; the first follows nothing."""
+    return itertools.pairwise(("", *map(fold, dialogue.turns)))
+
+
+def _reply_pairs(*stores: TokenStore) -> set[Pair]:
+    dialogues = itertools.chain.from_iterable(store.dialogues() for store in stores)
+    return {pair for each in dialogues for pair in itertools.compress(_pairs(each), each.is_reply or ())}
+
+
+def _last_turn(context: Dialogue) -> str:
+    return fold(context.turns[-1]) if context.turns else ""
+
+
+class Overlap(NamedTuple):
+    seen: set[Pair]  # those of the held-out split that train has too
+    followers: dict[str, str]  # the turn that first followed each held-out turn in train
+    commonest_reply: str
+
+    def is_seen(self, context: Dialogue, references: list[str]) -> bool:
+        return any((_last_turn(context), fold(reference)) in self.seen for reference in references)
+
+    def look_up(self, context: Dialogue, otherwise: str) -> str:
+        return self.followers.get(_last_turn(context), otherwise)
+
+
+def find(train: TokenStore, held_out: TokenStore) -> Overlap:
+    """One pass over train, which keeps 8 bytes for each of its replies."""
+
+    def build(folder: Path) -> None:
+        wanted, seen, hashes = _reply_pairs(held_out), set(), array.array("q")
+        asked = {turn for turn, _ in wanted}
+        followers: dict[str, str] = {}
+        with progress_bar("Comparing with train", len(train)) as update:
+            for count, dialogue in enumerate(train.dialogues(), 1):
+                pairs = list(_pairs(dialogue))
+                start = 0 if dialogue.is_reply and dialogue.is_reply[0] else 1
+                for pair, text in zip(pairs[start:], dialogue.turns[start:], strict=True):
+                    if pair[0] in asked:
+                        followers.setdefault(pair[0], text)
+                        seen |= {pair} & wanted
+                hashes.extend(map(hash, itertools.compress(dialogue.turns, dialogue.is_reply or ())))
+                if count % 1000 == 0:
+                    update(completed=count)
+        _, firsts, counts = np.unique(hashes, return_index=True, return_counts=True)
+        turn = np.flatnonzero(train.roles == REPLY)[firsts[counts == counts.max()].min()]
+        (folder / "overlap.json").write_text(json.dumps([sorted(seen), followers, *train.texts(turn, turn + 1)]))
+
+    folder = cached_folder("overlap", [train.sha256, held_out.sha256, train.tokenizer.sha256], build)
+    seen, followers, commonest_reply = json.loads((folder / "overlap.json").read_text())
+    return Overlap(set(map(tuple, seen)), followers, commonest_reply)
+
+
+def _filtered(store: TokenStore, key: list, change: Callable[[Dialogue], Dialogue | None]) -> TokenStore:
+    def build(folder: Path) -> None:
+        writer, dialogues = StoreWriter(folder / "store", store.tokenizer), store.dialogues()
+        for size in np.diff(store.source_starts).tolist():
+            for dialogue in filter(None, map(change, itertools.islice(dialogues, size))):
+                writer.add(dialogue)
+            writer.end_source()
+        writer.close()
+
+    folder = cached_folder("filtered", [store.sha256, store.tokenizer.sha256, key], build)
+    return TokenStore(folder / "store", store.tokenizer)
+
+
+def unseen_replies(held_out: TokenStore, train: TokenStore) -> TokenStore:
+    """The split with its seen replies as mere context. It may be empty."""
+    seen = find(train, held_out).seen
+
+    def change(dialogue: Dialogue) -> Dialogue | None:
+        is_reply = [
+            was and pair not in seen for was, pair in zip(dialogue.is_reply or (), _pairs(dialogue), strict=True)
+        ]
+        end = max((place for place, counts in enumerate(is_reply, 1) if counts), default=0)
+        return Dialogue(dialogue.turns[:end], dialogue.persona, tuple(is_reply[:end])) if end else None
+
+    return _filtered(held_out, ["unseen", train.sha256], change)
+
+
+def deduplicated(stores: dict[str, TokenStore], config: DataConfig) -> dict[str, TokenStore]:
+    """With data.dedupe, train loses each dialogue that has a (turn, reply) pair of validation or test.
+
+    The whole dialogue goes, since its other turns would still show the pair as their context.
+    """
+    if not config.dedupe:
+        return stores
+    train, valid, test = stores["train"], stores["valid"], stores["test"]
+    held_out = _reply_pairs(valid, test)
+    key = ["dedupe", valid.sha256, test.sha256]
+    kept = _filtered(train, key, lambda dialogue: dialogue if held_out.isdisjoint(_pairs(dialogue)) else None)
+    if len(kept.source_starts) <= max(len(config.source_weights()), 1):
+        raise UserError(
+            f"data.dedupe leaves nothing of {config.path}, or of one of its sources, to train on; turn it off."
+        )
+    what = "documents" if config.is_documents else "dialogues"
+    log.info(f"Left out, train {what} that overlap validation or test: {len(train) - len(kept):,} of {len(train):,}.")
+    return stores | {"train": kept}

@@ -1,0 +1,1 @@
+"""Many runs at once: sweeps that make them, and reports and tests that read what they keep. No JAX."""
