@@ -9,6 +9,7 @@ from jaxdialog import families
 from jaxdialog.config import SHAPE_KEYS, Config
 from jaxdialog.data.concatenated import limits_from_data, row_length
 from jaxdialog.data.corpus import Corpus
+from jaxdialog.data.overlap import deduplicated
 from jaxdialog.data.packing import PackedRows
 from jaxdialog.data.spelling import Spelling
 from jaxdialog.data.store import TokenStore
@@ -50,7 +51,7 @@ def prepare(config: Config, tokenizer: Tokenizer | None = None) -> Prepared:
     if tokenizer is None:
         tokenizer = corpus.train_tokenizer()
         config = config.replace({"data.vocab_size": len(tokenizer)})
-    stores = corpus.stores(tokenizer)
+    stores = deduplicated(corpus.stores(tokenizer), config.data)
     config = _with_limits(config, stores["train"])
     rows = families.build_layout(config).rows(stores["train"], config.data.targets, training=True)
     width = config.model.width or 0

@@ -47,9 +47,14 @@ def _find(name: str) -> Path:
     raise UserError(f"There is no config file {name}; {suggestion(wanted, shipped)}")
 
 
-def load_config(flag: str, overrides: Mapping[str, Any]) -> NamedConfig:
+def locate(flag: str) -> tuple[Path, str]:
+    """The file and the variant."""
     match = re.fullmatch(r"(.*):([\w.-]*)", flag)
-    file, variant = _find(match[1] if match else flag), match[2] if match else ""
+    return _find(match[1] if match else flag), match[2] if match else ""
+
+
+def load_config(flag: str, overrides: Mapping[str, Any]) -> NamedConfig:
+    file, variant = locate(flag)
     try:
         get_config = runpy.run_path(str(file))["get_config"]
         values = flatten((get_config(variant) if variant else get_config()).to_dict())

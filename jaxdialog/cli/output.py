@@ -5,21 +5,13 @@ import contextlib
 import json
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
 from jaxdialog.cli import flags as shared_flags
 from jaxdialog.errors import UserError
-from jaxdialog.metrics.paper import COLUMNS
 from jaxdialog.storage.files import replacing
-
-
-def print_table(rows: Sequence[Mapping[str, Any]], label: str | None = None) -> None:
-    """The paper's columns."""
-    labels = [label] if label else []
-    cells = [[*(row[key] for key in labels), *(f"{row[key]:.2f}" for key in COLUMNS)] for row in rows]
-    print_cells([*map(str.capitalize, labels), *COLUMNS.values()], cells, bool(label))
 
 
 def print_cells(titles: Sequence[str], rows: Sequence[Sequence[str]], labelled: bool) -> None:

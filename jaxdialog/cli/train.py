@@ -21,12 +21,11 @@ def run(flags: argparse.Namespace) -> None:
     options = [Options(Decoder.parse(decoder)) for decoder in config.report.decoders.split()]
     workdir = flags.workdir or Path("runs") / name
 
-    from jaxdialog import experiment, loading, runtime
+    from jaxdialog import experiment, runtime
     from jaxdialog.cli import split_report
 
     runtime.tune_process()
-    store = experiment.train(config, workdir).stores["test"]
-    report = split_report.measure(loading.load_model(str(workdir)), store, "test", "last", options)
+    report = split_report.after_training(workdir, experiment.train(config, workdir).stores, options)
     if not flags.json:
         split_report.print_replies(report, config.report.replies)
     split_report.print_report(report, flags.json)
