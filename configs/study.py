@@ -7,11 +7,6 @@ LANGUAGES = {"weibo": "zh", "douban": "zh", "reddit": "en", "dailydialog": "en",
 SEVERAL_TURNS = ("douban", "dailydialog", "personachat")  # the corpora of the hierarchical baselines
 LAMBDAS = {"loss.context_weight": [0, 0.5, 1]}
 LAST = {"data.targets": "last"}  # what the paper trains on
-BACKWARD = {"data.direction": "backward"}
-
-
-def reranked(backward: str) -> str:
-    return f"beam:50+mmi --backward_model={{{backward}}}"
 
 
 def paper_runs(corpus: str) -> list[Run]:
@@ -25,23 +20,21 @@ def paper_runs(corpus: str) -> list[Run]:
         *(run(f"big{size}", LAST | {"init_from": f"{{{pretraining}-{size}}}"}) for size in ("lm12", "lm24")),
         run("seq2seq", LAST),
         run("cvae", LAST, ["greedy"]),
-        run("mmi", LAST, [reranked(f"{corpus}-mmi-backward")]),
-        Run(f"{corpus}-mmi-backward", f"{corpus}:mmi", LAST | BACKWARD, decoders=[]),
+        run("mmi", LAST, ["beam:50+mmi"]),
         *(run(variant, {}, ["beam:5"]) for variant in ("hred", "vhred", "vhcr") if corpus in SEVERAL_TURNS),
     ]
 
 
 def small_runs() -> list[Run]:
     """DailyDialog. The budget is the same number of passes over train; only the λ grid keeps to last turns."""
-    budget, small, mmi = {"train.epochs": 4}, "dailydialog:small", "dailydialog:mmi_small"
+    budget, small = {"train.epochs": 4}, "dailydialog:small"
     return [
         Run("pretrain", "pretrain_en:small", seeds=[0]),
         *grid({"lm-last": small}, LAMBDAS, budget | LAST),
-        Run("lm", small, budget, [*PAPER_DECODERS, "beam:50", reranked("lm-backward")]),
-        Run("lm-backward", small, budget | BACKWARD, decoders=[]),
+        Run("lm", small, budget, [*PAPER_DECODERS, "beam:50", "beam:50+mmi --backward_model={lm-backward}"]),
+        Run("lm-backward", small, budget | {"data.direction": "backward"}, decoders=[]),
         Run("biglm", "dailydialog:bigsmall", budget | {"init_from": "{pretrain}"}),
-        Run("mmi", mmi, budget, ["greedy", "beam:5", reranked("mmi-backward")]),
-        Run("mmi-backward", mmi, budget | BACKWARD, decoders=[]),
+        Run("mmi", "dailydialog:mmi_small", budget, ["greedy", "beam:5", "beam:50+mmi"]),
         Run("seq2seq", "dailydialog:seq2seq_small", budget),
         *(
             Run(name, f"dailydialog:{name}_small", budget, ["greedy", "beam:5"])

@@ -49,7 +49,7 @@ def run(
     corpus = Corpus(config.data)
     writes = flags.output and cluster.is_leader()
     with output_file(flags, corpus.paths) if writes else contextlib.nullcontext() as stream:
-        stores = overlap.deduplicated(corpus.stores(source.tokenizer), config.data)
+        stores = overlap.deduplicated(corpus.stores(source.tokenizer), config.data, corpus.dropped)
         if source.run and not flags.config:
             # Changed data splits differently, which could put dialogues that were trained on into test,
             # and "unseen" must mean unseen by this run.

@@ -100,7 +100,7 @@ def unseen_replies(held_out: TokenStore, train: TokenStore) -> TokenStore:
     return _filtered(held_out, ["unseen", train.sha256], change)
 
 
-def deduplicated(stores: dict[str, TokenStore], config: DataConfig) -> dict[str, TokenStore]:
+def deduplicated(stores: dict[str, TokenStore], config: DataConfig, dropped: dict[str, int]) -> dict[str, TokenStore]:
     """With data.dedupe, train loses each dialogue that has a (turn, reply) pair of validation or test.
 
     The whole dialogue goes, since its other turns would still show the pair as their context.
@@ -115,6 +115,7 @@ def deduplicated(stores: dict[str, TokenStore], config: DataConfig) -> dict[str,
         raise UserError(
             f"data.dedupe leaves nothing of {config.path}, or of one of its sources, to train on; turn it off."
         )
-    what = "documents" if config.is_documents else "dialogues"
-    log.info(f"Left out, train {what} that overlap validation or test: {len(train) - len(kept):,} of {len(train):,}.")
+    what = f"train {'documents' if config.is_documents else 'dialogues'} that overlap validation or test"
+    dropped[what] = len(train) - len(kept)
+    log.info(f"Left out, {what}: {dropped[what]:,} of {len(train):,}.")
     return stores | {"train": kept}

@@ -26,9 +26,10 @@ _SAME_EVALUATION = ("step", "fingerprint")
 
 def label(options: Options) -> str:
     """What a row is kept under: its decoder, and each setting that is not the default."""
-    words = [options.decoder.name]
+    words, plain = [options.decoder.name], Options(options.decoder)
     for field in dataclasses.fields(options)[1:]:
-        if (value := getattr(options, field.name)) != field.default:
+        # A backward model's folder differs from seed to seed, and their rows must still be one.
+        if (value := getattr(options, field.name)) != getattr(plain, field.name) and field.name != "backward_model":
             words.append(f"{field.name}={len(value) if isinstance(value, tuple) else value}")
     return " ".join(words)
 
