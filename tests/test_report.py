@@ -1,0 +1,167 @@
+"""report and compare, on folders that hold only what a run keeps."""
+
+import csv
+import dataclasses
+import io
+import json
+import re
+import shutil
+from types import SimpleNamespace
+
+import pytest
+from markdown_it import MarkdownIt
+from playwright.sync_api import sync_playwright
+from support import letter_store, write_lines
+from test_page import CHROMIUM, OFFLINE
+
+from jaxdialog import evaluation
+from jaxdialog.config import Config
+from jaxdialog.decoding.options import Decoder, Options
+from jaxdialog.metrics.scoring import Scorer
+from jaxdialog.responder import Reply
+from jaxdialog.study import paper_rows
+from jaxdialog.study.kept import Kept
+from jaxdialog.types import Dialogue
+
+MARKUP = r"=1+1 | <img src=x onerror=alert(1)> **b** _i_ [l](x) `c` &amp; \input{x} 100% $x^2$ #1 ~"
+TEST = [Dialogue((f"question {number}", f"the answer is {number}")) for number in range(20)]
+
+
+def keep(folder, right, decoders=("greedy", "topk:5"), settings=None, step=9, measures=()):
+    """A run whose first `right` replies are the references. Train holds the first five test dialogues."""
+    config = Config().replace({"data.format": "dailydialog", "data.unit": "word"} | (settings or {}))
+    replies = [Reply(each.turns[1] if place < right else MARKUP, 0, 0, True) for place, each in enumerate(TEST)]
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(dataclasses.asdict(config)))
+    write_lines(folder / "metrics.jsonl", [{"step": n, "reply_nll": 5 - n, "valid_ppl": 90 - 40 * n} for n in range(3)])
+    likelihood = {"ppl": 30.0 - right, "bits_per_byte": 1.0, "reply_tokens": 9, "ppl_is_bound": False}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(evaluation, "Responder", lambda loaded: None)
+        patch.setattr(evaluation, "decode", lambda _, chosen, options: evaluation.Decoded(options, replies))
+        patch.setattr(evaluation, "likelihoods", lambda *_: (likelihood, {}))
+        report = evaluation.measure(
+            SimpleNamespace(config=config, step=step, model=SimpleNamespace(dtype="float32")),
+            {"train": letter_store(TEST[:5]), "test": letter_store(TEST)},
+            *("test", "last", [Options(Decoder.parse(name)) for name in decoders], Scorer(measures)),
+        )
+    Kept(folder).add(report, with_replies=True)
+    return folder
+
+
+@pytest.fixture
+def study(tmp_path):
+    for seed, right in enumerate((14, 16)):
+        keep(tmp_path / f"study/good/seed{seed}", right, settings={"seed": seed, "loss.context_weight": 0.5})
+    keep(tmp_path / "study/poor", 5, settings={"data.targets": "last", "init_from": "runs/pre"})
+    return tmp_path / "study"
+
+
+def test_seeds_are_averaged_and_the_papers_rows_and_the_floors_stand_beside_ours(study, succeeds):
+    rows = list(csv.DictReader(io.StringIO(succeeds("report", study, "--format=csv", "--decoder=greedy").out)))
+    assert [(row["subset"], row["run"], row["trained_on"], row["seeds"], float(row["bleu"])) for row in rows] == [
+        ("all", "good", "all turns", "2", 75),
+        ("all", "LM-12-greedy-lambda0.5", "", "", 6.24),
+        ("all", "poor", "last turns", "1", 25),
+        ("all", "BigLM-12-greedy", "", "", 6.27),
+        ("all", "floor", "", "", 25),
+        ("all", "floor", "", "", 0),
+        ("unseen", "good", "all turns", "2", 66.6667),
+        ("unseen", "poor", "last turns", "1", 0),
+        ("unseen", "floor", "", "", 0),
+        ("unseen", "floor", "", "", 0),
+    ]
+    assert 50 < float(rows[0]["bleu_low"]) < 62 and 88 < float(rows[0]["bleu_high"]) <= 100  # 75 ± 2 × 9.4
+    text = succeeds("report", study).out
+    assert "15.00 (14.00–16.00)" in text and "Piji Li" in text and "question" not in text
+
+
+def test_the_rows_flagged_as_copies_are_the_ones_that_repeat_others():
+    def figures(corpus, model):
+        return paper_rows.rows(corpus)[model] | {"copied": None}
+
+    copies = {
+        corpus: [model for model, row in paper_rows.rows(corpus).items() if row["copied"]]
+        for corpus in ("weibo", "douban", "reddit", "dailydialog", "personachat")
+    }
+    assert list(map(len, copies.values())) == [0, 0, 9, 0, 2]
+    assert all(figures("reddit", model) == figures("dailydialog", model) for model in copies["reddit"])
+    for model in copies["personachat"]:
+        assert figures("personachat", model) == figures("personachat", model.replace("24", "12"))
+
+
+def test_compare_pairs_examples_without_the_replies(study, succeeds):
+    for file in study.rglob("*.replies.jsonl"):
+        file.unlink()
+    assert not any(b"answer" in file.read_bytes() for file in study.rglob("*") if file.is_file())
+    result = json.loads(succeeds("compare", study / "good", study / "poor", "--json").out)
+    assert result["first"]["seeds"] == 2 and result["unseen"]["examples"] == 15
+    assert result["all"]["measures"]["bleu"]["difference"] == 50 and result["all"]["measures"]["bleu"]["p"] < 0.01
+    same = json.loads(succeeds("compare", study / "poor", "--against=lookup", "--json").out)["all"]["measures"]["bleu"]
+    assert (same["interval"], same["p"]) == ([0, 0], 1)  # right on the same five, though each alone is 25 ± 20
+    assert "+50.00" in succeeds("compare", study / "good", study / "poor").out
+    succeeds("report", study, f"--output={study / 'report'}")
+    assert "has kept its replies" in (study / "report/report.html").read_text()
+
+
+def test_kept_rows_add_up_until_the_checkpoint_changes(tmp_path):
+    keep(tmp_path, 5, ["greedy"], measures=["f1"])
+    summary = Kept(keep(tmp_path, 6, ["beam:2"])).summary()
+    assert [(row["decoder"], row["bleu"]) for row in summary["rows"]] == [("greedy", 25), ("beam:2", 30)]
+    assert "f1" in summary["floors"][0]["intervals"] and "f1" in Kept(tmp_path).scores()["unseen"].rows["lookup"]
+    assert Kept(keep(tmp_path, 0, [])).summary()["rows"] == summary["rows"]
+    kept = Kept(keep(tmp_path, 7, ["topk:5"], step=10))
+    assert list(kept.summary()["settings"]) == list(kept.replies()[0]["replies"]) == ["topk:5"]
+
+
+def test_mistakes_are_named(study, tmp_path, refusal, learnt_run):
+    assert "no run in" in refusal("report", tmp_path / "nowhere")
+    assert "--split=valid --turns=last --keep" in refusal("report", study, "--split=valid")
+    assert "did you mean topk:5" in refusal("report", study, "--decoder=topk:50")
+    assert "--measures" in refusal("report", study, "--columns=chrf")
+    assert "2 different runs" in refusal("compare", study, study)
+    assert "no row beam:5" in refusal("compare", study / "poor", "--against=beam:5")
+    assert "same examples" in refusal(
+        "compare", study / "poor", keep(tmp_path / "x", 5, settings={"data.unit": "char"})
+    )
+    assert "--keep is for" in refusal("evaluate", f"--model={learnt_run}", "--keep", "--config=demo")
+    Kept(study / "poor").file("scores.npz").write_bytes(b"PK")
+    assert "damaged" in refusal("compare", study / "poor", "--against=lookup")
+    shutil.copytree(study / "poor", study / "good/seed2")
+    assert "differ in data.targets, loss.context_weight" in refusal("report", study)
+
+
+@pytest.fixture
+def written(study, tmp_path, succeeds):
+    (study / "poor").rename(study / r"_$\x$<b>")
+    succeeds("report", study, f"--output={tmp_path / 'out'}", "--replies=20")
+    return tmp_path / "out"
+
+
+def test_replies_stay_text_in_markdown_latex_and_csv_and_files_are_reproducible(written, study, succeeds):
+    tokens = MarkdownIt("commonmark").enable(["table", "strikethrough"]).parse((written / "report.md").read_text())
+    cells = [token.children for token in tokens if token.type == "inline"]
+    assert {child.type for children in cells for child in children} == {"text"}
+    assert MARKUP in ["".join(child.content for child in children) for children in cells]
+
+    reply = next(line for line in (written / "report.tex").read_text().splitlines() if "onerror" in line)
+    assert reply.count(" & ") == 2 and r"\textbackslash{}input\{x\} 100\% \$x\textasciicircum{}2\$ \#1" in reply
+    assert not re.search(r"(?<!\\)[%$#_~^<>]", reply)
+    with (written / "replies.csv").open(newline="") as stream:
+        assert f"'{MARKUP}" in [row["Text"] for row in csv.DictReader(stream)]
+
+    before = {file.name: file.read_bytes() for file in written.iterdir()}
+    succeeds("report", study, f"--output={written}", "--replies=20")
+    assert {file.name: file.read_bytes() for file in written.iterdir()} == before
+
+
+@pytest.mark.skipif(not CHROMIUM, reason="chromium is not on PATH")
+def test_the_page_stands_alone_shows_its_plots_and_keeps_replies_as_text(written):
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=CHROMIUM, args=OFFLINE)
+        page, requests = browser.new_page(viewport={"width": 400, "height": 800}), []
+        page.on("request", lambda request: requests.append(request.url))
+        page.goto((written / "report.html").as_uri())
+        assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 3
+        assert MARKUP in page.locator("#replies td").all_text_contents() and page.locator("b").count() == 0
+        assert page.evaluate("document.documentElement.scrollWidth") == 400
+        assert [url for url in requests if not url.startswith("data:")] == [page.url]
