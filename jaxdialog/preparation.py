@@ -51,7 +51,7 @@ def prepare(config: Config, tokenizer: Tokenizer | None = None) -> Prepared:
     if tokenizer is None:
         tokenizer = corpus.train_tokenizer()
         config = config.replace({"data.vocab_size": len(tokenizer)})
-    stores = deduplicated(corpus.stores(tokenizer), config.data)
+    stores = deduplicated(corpus.stores(tokenizer), config.data, corpus.dropped)
     config = _with_limits(config, stores["train"])
     rows = families.build_layout(config).rows(stores["train"], config.data.targets, training=True)
     width = config.model.width or 0

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from jaxdialog.cli import chat, decode, evaluate, export, inspect, score, selfchat, serve, sweep, train
+from jaxdialog.cli import chat, compare, decode, evaluate, export, inspect, report, score, selfchat, serve, sweep, train
 from jaxdialog.cli.config_files import split_overrides
 from jaxdialog.console import show_messages
 from jaxdialog.errors import Interrupted, UserError
@@ -16,7 +16,7 @@ from jaxdialog.version import __version__
 
 COMMANDS = {
     module.__name__.rpartition(".")[2]: module
-    for module in (train, inspect, decode, evaluate, score, chat, selfchat, serve, export, sweep)
+    for module in (train, inspect, decode, evaluate, score, chat, selfchat, serve, export, sweep, report, compare)
 }
 
 
