@@ -22,6 +22,7 @@ lint: $(VENV)/installed-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/shellcheck launch/*.sh tests/fake_cloud/curl tests/fake_cloud/uv tests/fake_cloud/jaxdialog
 
 benchmark: $(VENV)/installed-peers
 	$(BIN)/python tools/benchmark.py $(FLAGS)
