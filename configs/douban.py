@@ -11,7 +11,7 @@ def get_config(variant: str = "lm12") -> ConfigDict:
     config.data.format = "douban"
     config.data.tokenizer = "char"
     config.data.vocab_size = 5_800
-    config.data.max_context = 300
+    config.data.max_context = config.data.max_context or 300
     config.data.max_reply = 64
     config.data.unit = "char"
     return config

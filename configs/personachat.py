@@ -10,7 +10,7 @@ def get_config(variant: str = "lm12") -> ConfigDict:
     config.data.path = "data/personachat"
     config.data.format = "personachat"
     config.data.vocab_size = 11_362
-    config.data.max_context = 300
+    config.data.max_context = config.data.max_context or 300
     config.data.max_reply = 64
     config.data.unit = "word"
     return config

@@ -10,7 +10,7 @@ def get_config(variant: str = "lm12") -> ConfigDict:
     config.data.path = "data/reddit"
     config.data.format = "reddit"
     config.data.vocab_size = 14_820
-    config.data.max_context = 64
+    config.data.max_context = config.data.max_context or 64
     config.data.max_reply = 64
     config.data.unit = "word"
     return config

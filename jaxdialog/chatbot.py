@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 import secrets
 from collections.abc import Iterable, Iterator, Sequence
 from numbers import Integral
@@ -38,6 +39,7 @@ class Keywords(TypedDict, total=False):
     no_repeat_ngram: int
     blocked_words: Sequence[str]
     seed: int
+    backward_model: str | os.PathLike[str]
 
 
 def for_turn(keywords: Keywords, earlier_turns: int) -> Keywords:
@@ -85,7 +87,7 @@ class Chatbot:
         """Best first. By default the paper's: 32 samples at k = 32, ranked by Eq. 5. A beam gives its whole width."""
         keywords["decoder"] = keywords.get("decoder") or f"topk:{PAPERS_CANDIDATES}"
         decoder = Decoder.parse(str(keywords["decoder"]))
-        if keywords.get("best_of") is None:
+        if keywords.get("best_of") is None and not (decoder.mmi or keywords.get("rank") == "mmi"):
             keywords["best_of"] = PAPERS_CANDIDATES if decoder.samples else decoder.beam or 1
         return self._readable(next(self.responder.respond([self.context(turns, persona)], self.options(**keywords))))
 
@@ -119,6 +121,8 @@ class Chatbot:
         if unknown := keywords.keys() - Keywords.__annotations__:
             raise UserError(f"There is no option {min(unknown)}; {suggestion(min(unknown), Keywords.__annotations__)}")
         given = {name: value for name, value in keywords.items() if value is not None}
+        if isinstance(run := given.get("backward_model"), os.PathLike):
+            given["backward_model"] = os.fspath(run)
         values: dict[str, Any] = {"decoder": "greedy", "seed": secrets.randbits(32), **given}
         # A blocked word is blocked both as it was typed and as the model would spell it.
         words = without_blanks(strings(values.pop("blocked_words", ()), "blocked_words"))
@@ -135,6 +139,7 @@ class Chatbot:
         return Dialogue(tuple(map(self._spelling.to_corpus, recent)), tuple(map(self._spelling.to_corpus, persona)))
 
     def job(self, turns: Sequence[str], persona: Sequence[str], options: Options) -> Job:
+        self.responder.check(options)
         (prompt,) = self.responder.prompts([self.context(turns, persona)], options.max_tokens)
         return self.responder.scheduler.job(prompt, options)
 
@@ -145,7 +150,8 @@ class Chatbot:
         return self._spelling.settled(self.responder.tokenizer.decode(update.tokens).lstrip()).rstrip()
 
     def ranked(self, finished: Update) -> list[Reply]:
-        return self._readable(self.responder.rank(finished.candidates or [], finished.job.options))
+        job = finished.job
+        return self._readable(self.responder.rank(finished.candidates or [], job.options, job.prompt))
 
     def _readable(self, replies: list[Reply]) -> list[Reply]:
         return [reply._replace(text=self._spelling.to_reader(reply.text)) for reply in replies]

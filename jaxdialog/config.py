@@ -59,11 +59,13 @@ class DataConfig:
     columns: str = setting("", may_change=True)
     speaker: str = setting("", may_change=True)
     targets: str = setting("all", one_of("all", "last"))
+    direction: str = setting("forward", one_of("forward", "backward"))
     dedupe: bool = setting(False)
     tokenizer: str = setting("bpe", one_of("bpe", "char", "gpt2"))
     vocab_size: int = setting(8000, at_least(RESERVED_IDS))
     max_context: int | None = setting(None, at_least(2))
     max_reply: int | None = setting(None, at_least(1))
+    max_turns: int | None = setting(None, at_least(1))
     unit: str = setting("raw", one_of(*UNITS), may_change=True)
     references: str = setting("own", one_of("own", "shared"), may_change=True)
 
@@ -97,18 +99,28 @@ class ModelConfig:
     ffn_width: int | None = setting(None, at_least(1))
     positions: int | None = setting(None, at_least(3))
     norm: str | None = setting(None, one_of("pre", "post"))
+    embedding_width: int | None = setting(None, at_least(1))
+    encoder_width: int | None = setting(None, at_least(1))
+    context_width: int | None = setting(None, at_least(1))
+    latent_width: int | None = setting(None, at_least(1))
     dropout: float = setting(0.0, SHARE)
+    word_drop: float = setting(0.0, SHARE)
+    utterance_drop: float = setting(0.0, SHARE)
     dtype: str = setting("auto", one_of(*DTYPES))
     attention: str = setting("auto", one_of("auto", "plain"), may_change=True)
 
 
 SHAPE_KEYS = ("layers", "width", "heads", "ffn_width", "positions", "norm")
+RNN_SHAPE_KEYS = ("embedding_width", "encoder_width", "context_width", "latent_width")
 
 
 @dataclass(frozen=True)
 class LossConfig:
     context_weight: float = setting(0.0, at_least(0))
     label_smoothing: float = setting(0.0, SHARE)
+    bag_of_words: float = setting(0.0, at_least(0))
+    kl_warmup_steps: int | None = setting(None, at_least(0))
+    kl_warmup_share: float = setting(0.25, SHARE)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxdialog.data.packing import PackedRows
+from jaxdialog.data.packing import WindowRows, input_lengths
 from jaxdialog.data.splitting import fold
 from jaxdialog.data.store import REPLY, TokenStore
 from jaxdialog.families import build_layout
@@ -30,6 +30,7 @@ def inspect(prepared: Prepared) -> dict[str, Any]:
         "vocab_size": config.data.vocab_size,
         "max_context": config.data.max_context,
         "max_reply": config.data.max_reply,
+        "max_turns": config.data.max_turns,
         "rows": len(train_rows),
         "row_length": train_rows.row_length,
         "padding": train_rows.padding_share,
@@ -38,7 +39,7 @@ def inspect(prepared: Prepared) -> dict[str, Any]:
     }
 
 
-def _describe(rows: PackedRows) -> dict[str, Any]:
+def _describe(rows: WindowRows) -> dict[str, Any]:
     store = rows.store
 
     def spread(lengths: np.ndarray) -> dict[str, int]:
@@ -80,14 +81,11 @@ def _overlap(stores: dict[str, TokenStore]) -> dict[str, dict[str, float]]:
     }
 
 
-def _example(rows: PackedRows, context_weight: float) -> list[dict[str, Any]]:
-    """One window of a readable length, from the very arrays that the loss is given."""
-    batch, tokenizer = rows.batch(np.linspace(0, len(rows) - 1, 32, dtype=np.int64)), rows.store.tokenizer
-    names = np.asarray(batch.segments + rows.row_length * np.arange(32)[:, None])
-    windows, lengths = np.unique(names[batch.segments > 0], return_counts=True)
-    chosen = (names == windows[np.abs(lengths - EXAMPLE_TOKENS).argmin()]) & np.asarray(batch.segments > 0)
-    tokens = [int(batch.inputs[chosen][0]), *batch.targets[chosen].tolist()]
-    weights = [0.0, *(batch.is_reply + context_weight * batch.is_context)[chosen].tolist()]
+def _example(rows: WindowRows, context_weight: float) -> list[dict[str, Any]]:
+    """One window of a readable length, read as it is for a batch."""
+    windows, tokenizer = rows.windows[np.linspace(0, len(rows.windows) - 1, 100, dtype=np.int64)], rows.store.tokenizer
+    text = rows.read(windows[[np.abs(input_lengths(windows) - EXAMPLE_TOKENS).argmin()]])
+    tokens, weights = text.tokens.tolist(), [0.0, *(text.is_reply + context_weight * text.is_context)[1:].tolist()]
     return [
         {"token": tokenizer.pieces[token].decode(errors="backslashreplace") or "<eot>", "id": token, "weight": weight}
         for token, weight in zip(tokens, weights, strict=True)

@@ -6,13 +6,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxdialog import families
-from jaxdialog.config import SHAPE_KEYS, Config
+from jaxdialog.config import RNN_SHAPE_KEYS, SHAPE_KEYS, Config
+from jaxdialog.data.backward import directed
 from jaxdialog.data.concatenated import limits_from_data, row_length
 from jaxdialog.data.corpus import Corpus
-from jaxdialog.data.packing import PackedRows
+from jaxdialog.data.packing import WindowRows
 from jaxdialog.data.spelling import Spelling
 from jaxdialog.data.store import TokenStore
 from jaxdialog.data.tokenizer import Tokenizer
+from jaxdialog.decoding.options import Decoder
 from jaxdialog.errors import UserError
 from jaxdialog.loading import Source, open_source
 from jaxdialog.training.optimizer import default_warmup, noam_peak
@@ -25,7 +27,7 @@ class Prepared(NamedTuple):
     config: Config
     tokenizer: Tokenizer
     stores: dict[str, TokenStore]
-    train_rows: PackedRows
+    train_rows: WindowRows
     dropped: dict[str, int]
     source: Source | None  # init_from, if it had to be opened
 
@@ -34,13 +36,14 @@ class Prepared(NamedTuple):
         return {split: store.sha256 for split, store in self.stores.items()}
 
 
-def total_steps(config: Config, rows: PackedRows) -> int:
+def total_steps(config: Config, rows: WindowRows) -> int:
     return config.train.steps or math.ceil(config.train.epochs * len(rows) / config.train.batch_size)
 
 
 def prepare(config: Config, tokenizer: Tokenizer | None = None) -> Prepared:
     """A run that resumes brings its tokenizer. Checks that need no data come first."""
-    families.family(config)
+    family = families.family(config)
+    _check_purpose(config, family)
     Spelling.parse(config.chat.spelling)
     corpus = Corpus(config.data)
     source = _open_start(config.init_from) if config.init_from and tokenizer is None else None
@@ -50,21 +53,39 @@ def prepare(config: Config, tokenizer: Tokenizer | None = None) -> Prepared:
     if tokenizer is None:
         tokenizer = corpus.train_tokenizer()
         config = config.replace({"data.vocab_size": len(tokenizer)})
-    stores = corpus.stores(tokenizer)
+    stores = directed(corpus.stores(tokenizer), config.data)
     config = _with_limits(config, stores["train"])
     rows = families.build_layout(config).rows(stores["train"], config.data.targets, training=True)
-    width = config.model.width or 0
+    width, steps = config.model.width or 0, total_steps(config, rows)
     worked_out = {
         "chat.spelling": str(Spelling.learn(text[:500] for text in stores["train"].sample_texts(SPELLING_SAMPLE))),
         "chat.history": max(1, stores["train"].longest_history),
-        "model.ffn_width": 4 * width,
         "optimizer.learning_rate": noam_peak(width),
-        "optimizer.warmup_steps": default_warmup(config.optimizer, total_steps(config, rows)),
+        "optimizer.warmup_steps": default_warmup(config.optimizer, steps),
     }
+    if_read = {"model.ffn_width": 4 * width, "loss.kl_warmup_steps": round(config.loss.kl_warmup_share * steps)}
+    worked_out |= {key: value for key, value in if_read.items() if key in family.takes}
     config = _fill(config, worked_out).replace(
         {"data.path": ",".join(str(path.absolute()) for path in config.data.source_paths())}
     )
     return Prepared(config, tokenizer, stores, rows, corpus.dropped, source)
+
+
+def _check_purpose(config: Config, family: families.Family) -> None:
+    name, data = config.model.family, config.data
+    if data.is_documents and not family.documents_layout:
+        raise UserError(
+            f"A {name} model learns from dialogues, so it cannot be pre-trained on running text; "
+            "choose a language model's variant, such as :small or :lm12."
+        )
+    if data.is_documents and (data.direction == "backward" or data.max_turns):
+        raise UserError("data.direction and data.max_turns are for dialogues; leave them out in pre-training.")
+    for decoder in map(Decoder.parse, config.report.decoders.split()):
+        if decoder.mmi and not family.backward_half:
+            raise UserError(
+                f"report.decoders has {decoder.name}, but a {name} model has no backward half; "
+                "leave it out, and afterwards run `jaxdialog evaluate` with --backward_model=RUN."
+            )
 
 
 def _open_start(name: str) -> Source:
@@ -85,7 +106,12 @@ def _fill(config: Config, values: dict[str, Any]) -> Config:
 
 def _inherit(config: Config, source: Source) -> Config:
     theirs, ours = source.config.flat(), config.flat()
-    shape = {key: theirs[key] for key in (f"model.{name}" for name in SHAPE_KEYS)}
+    if source.config.model.family != config.model.family:
+        raise UserError(
+            f"init_from={config.init_from} has model.family={source.config.model.family}, and this run has "
+            f"{config.model.family}; start from a run of the same family, or leave init_from empty."
+        )
+    shape = {key: theirs[key] for key in (f"model.{name}" for name in SHAPE_KEYS + RNN_SHAPE_KEYS)}
     for key, value in shape.items():
         if ours[key] not in (None, value):
             raise UserError(
@@ -97,11 +123,10 @@ def _inherit(config: Config, source: Source) -> Config:
 
 def _check_shape(config: Config) -> None:
     model, data = config.model, config.data
-    if model.layers is None or model.width is None or model.heads is None or model.norm is None:
-        raise UserError("Set init_from, or else model.layers, model.width, model.heads and model.norm.")
+    families.check_keys(config)
     if data.tokenizer == "gpt2" and not config.init_from:
         raise UserError("data.tokenizer=gpt2 comes only with init_from; choose bpe or char.")
-    if model.width % model.heads:
+    if model.width and model.heads and model.width % model.heads:
         raise UserError(f"model.heads ({model.heads}) must divide model.width ({model.width}).")
     check_limits(config)
 

@@ -1,27 +1,28 @@
 """Text in, ranked text out."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import flax.linen as nn
 import jax
 import numpy as np
 
 from jaxdialog.console import log
+from jaxdialog.data.concatenated import padded
 from jaxdialog.data.corpus import without_blanks
 from jaxdialog.decoding.options import Options
-from jaxdialog.decoding.pool import bucket
 from jaxdialog.decoding.ranking import RANKERS, Candidate
 from jaxdialog.decoding.scheduler import Scheduler
 from jaxdialog.errors import UserError
-from jaxdialog.families import build_layout
-from jaxdialog.loading import LoadedModel
-from jaxdialog.sharding import make_mesh
-from jaxdialog.training import validation
-from jaxdialog.types import Dialogue, PackedBatch
+from jaxdialog.families import backward_half, build_layout, build_model
+from jaxdialog.loading import LoadedModel, load_model
+from jaxdialog.types import Batch, Dialogue, Params
 
 CONTEXTS_AT_ONCE = 4096  # read, sorted by length and decoded together; this bounds memory
+SCORED_AT_ONCE = 64
 
 
 class Reply(NamedTuple):
@@ -29,6 +30,11 @@ class Reply(NamedTuple):
     score: float  # by the ranker
     tokens: int  # before the end marker
     ended: bool  # False if the length limit cut it
+
+
+@functools.partial(jax.jit, static_argnames="model")
+def _score(model: nn.Module, params: Params, batch: Batch) -> Any:
+    return model.apply({"params": params}, batch, method="score")
 
 
 class Responder:
@@ -45,18 +51,40 @@ class Responder:
         self.scheduler = Scheduler(
             loaded.model, loaded.params, pieces, is_blank, self.tokenizer.marker, layout.max_context, layout.max_reply
         )
+        self._backward = functools.lru_cache(1)(self._open_backward)
+
+    def check(self, options: Options) -> None:
+        """Loads what the options need, so that a mistake shows before any decoding."""
+        if options.ranker == "mmi" or options.backward_model:
+            self._backward(options.backward_model)
+
+    def _open_backward(self, name: str | None) -> "Responder":
+        loaded = load_model(name) if name else self._loaded
+        if name and loaded.config.data.direction == "backward":
+            return Responder(loaded)
+        if config := backward_half(loaded.config):
+            return Responder(
+                loaded._replace(config=config, model=build_model(config), params=loaded.params["backward"])
+            )
+        raise UserError(
+            (f"{name} is not a backward model" if name else "Ranking by MMI needs a backward model")
+            + "; train one with --config.data.direction=backward, and name it with --backward_model=RUN."
+        )
 
     def respond(
         self, contexts: Iterable[Dialogue], options: Options, on_finish: Callable[[], None] = lambda: None
     ) -> Iterator[list[Reply]]:
         """Each context's candidates, best first, in the order of the contexts."""
         contexts, done, unfinished = iter(contexts), 0, 0
+        self.check(options)
+        if options.backward_model and options.ranker != "mmi":
+            log.info("%s is not ranked by MMI, so the backward model has no part in it.", options.decoder.name)
         if (room := self._context_room(options.max_tokens)) < self._layout.max_context:
             log.info("max_tokens leaves %d tokens for the context, instead of %d.", room, self._layout.max_context)
         while window := list(itertools.islice(contexts, CONTEXTS_AT_ONCE)):
-            ranked = {}
-            for index, candidates in self.scheduler.decode(self.prompts(window, options.max_tokens), options, done):
-                ranked[index] = self.rank(candidates, options)
+            ranked, prompts = {}, self.prompts(window, options.max_tokens)
+            for index, candidates in self.scheduler.decode(prompts, options, done):
+                ranked[index] = self.rank(candidates, options, prompts[index])
                 unfinished += not ranked[index][0].ended
                 on_finish()
             yield from map(ranked.__getitem__, range(len(window)))
@@ -87,13 +115,20 @@ class Responder:
             for each in texts
         ]
 
-    def rank(self, candidates: list[Candidate], options: Options) -> list[Reply]:
+    def rank(self, candidates: list[Candidate], options: Options, prompt: Sequence[int] = ()) -> list[Reply]:
+        """MMI needs the prompt that the candidates answer."""
         if not candidates:
             raise UserError("No reply has a finite probability: the options forbid all, or the weights are damaged.")
         ranker, penalty = RANKERS[options.ranker], options.length_penalty
+        texts = [self.tokenizer.decode(each.tokens).strip() for each in candidates]
+        if options.ranker == "mmi":
+            start = max((place for place, token in enumerate(prompt[:-1]) if token == self.tokenizer.marker), default=0)
+            turn = self.tokenizer.decode(prompt[start:]).strip()  # as text, since the two tokenizers may differ
+            scores = self._backward(options.backward_model).mean_log_probs(turn, texts)
+            candidates = [each._replace(backward=score) for each, score in zip(candidates, scores, strict=True)]
         replies = [
-            Reply(self.tokenizer.decode(each.tokens).strip(), ranker(each, penalty), len(each.tokens), each.ended)
-            for each in candidates
+            Reply(text, ranker(each, penalty), len(each.tokens), each.ended)
+            for text, each in zip(texts, candidates, strict=True)
         ]
         return sorted(replies, key=lambda reply: (not reply.text, -reply.score))
 
@@ -102,11 +137,20 @@ class Responder:
         (ids,), longest = self.tokenizer.encode([reply.strip()]), self.longest_reply
         if len(ids) > longest:
             raise UserError(f"The reply has {len(ids):,} tokens, and this model can score {longest} at most.")
-        (prompt,) = self.prompts([context], max(len(ids), self._layout.max_reply))
-        tokens = [*prompt, *ids, self.tokenizer.marker]
-        places = np.arange(bucket(len(tokens) - 1))[None]
-        is_used = places < len(tokens) - 1
-        inputs, targets = (np.resize(tokens[shift:], places.shape) for shift in (0, 1))
-        arrays = inputs, targets, places * is_used, is_used * 1, is_used & (places >= len(prompt) - 1), places < 0
-        batch, mesh = PackedBatch(*jax.device_put(arrays)), make_mesh(devices=jax.local_devices()[:1])
-        return Candidate(ids, True, -validation.measure(self._loaded.model, self._loaded.params, [batch], mesh).nll)
+        prompts = self.prompts([context], max(len(ids), self._layout.max_reply))
+        return Candidate(ids, True, *self._log_probs(prompts, [*ids, self.tokenizer.marker]))
+
+    def mean_log_probs(self, reply: str, turns: Sequence[str]) -> list[float]:
+        """Of one reply's tokens after each of these turns. As in training, a long reply counts up to the limit."""
+        (ids,), limit = self.tokenizer.encode([reply]), self._layout.max_reply
+        ids = ids[:limit] if len(ids) > limit else [*ids, self.tokenizer.marker]
+        return [total / len(ids) for total in self._log_probs(self.prompts([Dialogue((turn,)) for turn in turns]), ids)]
+
+    def _log_probs(self, prompts: list[list[int]], reply: list[int]) -> list[float]:
+        size, totals = min(SCORED_AT_ONCE, padded(len(prompts))) if len(prompts) > 1 else 1, []
+        for first in range(0, len(prompts), size):
+            some = prompts[first : first + size]
+            batch = self._layout.pairs(some, [reply] * len(some), self.tokenizer.marker)
+            batch = jax.tree.map(lambda x: np.pad(x, [(0, size - len(x))] + [(0, 0)] * (x.ndim - 1)), batch)
+            totals += _score(self._loaded.model, self._loaded.params, batch).tolist()[: len(some)]
+        return totals

@@ -33,6 +33,31 @@ class PackedBatch(NamedTuple):
     is_context: Bool[Array, "B T"]
 
 
+class PairedBatch(NamedTuple):
+    """Rows that hold several (context, reply) pairs each. A pair has one segment number on both sides; 0 is padding."""
+
+    source: Int[Array, "B C"]
+    source_segments: Int[Array, "B C"]
+    inputs: Int[Array, "B R"]
+    targets: Int[Array, "B R"]
+    segments: Int[Array, "B R"]
+    backward: PairedBatch | None = None  # (reply, previous turn) pairs, for a model that learns both directions
+
+    @property
+    def is_reply(self) -> Bool[Array, "B R"]:
+        return self.segments > 0
+
+
+class TurnBatch(NamedTuple):
+    """One dialogue a row. Its turns lie in any order in L short lanes, which an RNN reads side by side."""
+
+    inputs: Int[Array, "B L T"]
+    targets: Int[Array, "B L T"]  # each turn with its marker
+    turns: Int[Array, "B L T"]  # each token's turn, counted from 1; 0 is padding
+    is_reply: Bool[Array, "B L T"]
+    lengths: Int[Array, "B K"]  # of the turns
+
+
 class Rows(Protocol):
     """A split, laid out for a model."""
 

@@ -11,7 +11,7 @@ from jaxdialog.decoding.options import Decoder, Options
 from jaxdialog.decoding.ranking import RANKERS
 from jaxdialog.errors import UserError
 
-DECODERS_HELP = "greedy, beam:N, topk:K, topp:P or topk:K,topp:P"
+DECODERS_HELP = "greedy, beam:N, topk:K, topp:P or topk:K,topp:P; +mmi after it ranks by MMI"
 
 
 def path(text: str) -> Path:
@@ -52,7 +52,10 @@ def add_data(parser: argparse.ArgumentParser) -> None:
 def add_decoding(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--best_of", type=int, default=1, metavar="N", help="rank N candidates and keep the best")
     parser.add_argument(
-        "--rank", choices=RANKERS, help="the score: likelihood (Eq. 5; the default with --best_of) or summed logprob"
+        "--rank", choices=RANKERS, help="the score: likelihood (Eq. 5; the default with --best_of), summed logprob, mmi"
+    )
+    parser.add_argument(
+        "--backward_model", metavar="RUN", help="for MMI: a run trained with --config.data.direction=backward"
     )
     parser.add_argument(
         "--max_tokens", type=int, metavar="N", help="the longest reply (default: the run's data.max_reply)"

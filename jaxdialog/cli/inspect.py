@@ -41,12 +41,13 @@ def _print(found: dict[str, Any], is_documents: bool) -> None:
         row(f"{item}s also in train", "{dialogues:.1%}", found["overlap"]),
     ]
     if not is_documents:
+        turns = f" and {found['max_turns']} turns" if found["max_turns"] else ""
         rows += [
             row("replies", "{replies:,}"),
             row("tokens a reply: median / 99% / most", spread("reply_tokens")),
             row("(turn, reply) pairs also in train", "{pairs:.1%}", found["overlap"]),
             row(f"replies cut to {found['max_reply']} tokens", "{cut_replies:,}"),
-            row(f"contexts cut to {found['max_context']} tokens", "{cut_contexts:,}"),
+            row(f"contexts cut to {found['max_context']} tokens{turns}", "{cut_contexts:,}"),
             row("  of which the persona loses its end", "{cut_personas:,}"),
         ]
     print_cells(["", *found["splits"]], rows, labelled=True)

@@ -3,12 +3,14 @@
 import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import numpy as np
 from jaxtyping import Int
 
-from jaxdialog.data.packing import WINDOW, PackedRows
+from jaxdialog.data.packing import WINDOW, PackedRows, Sequences, WindowRows, Windows, packed_batch
 from jaxdialog.data.store import PERSONA, REPLY, TokenStore
+from jaxdialog.types import Batch
 
 _DIALOGUES_PER_BLOCK = 100_000
 
@@ -18,10 +20,20 @@ def row_length(max_context: int, max_reply: int) -> int:
     return -(-(max_context + max_reply) // 128) * 128
 
 
+def padded(length: int) -> int:
+    """A power of two, so that batches made on the fly share compiled code."""
+    return max(16, 1 << (int(length) - 1).bit_length())
+
+
 @dataclass(frozen=True)
 class ConcatenatedLayout:
+    """The other layouts keep its rule for what a context holds, and arrange the same tokens differently."""
+
     max_context: int  # tokens, markers included
     max_reply: int  # tokens, before the marker
+    max_turns: int | None = None  # of a context, beside the persona
+
+    one_reply_a_window: ClassVar[bool] = False
 
     def prompt(self, persona: Sequence[int], turns: Sequence[Sequence[int]], marker: int) -> list[int]:
         """What the model reads before it replies. It ends with the marker."""
@@ -31,7 +43,12 @@ class ConcatenatedLayout:
         persona_length, start = self._fit_context(starts, 0, bool(persona), len(parts))
         return ([*tokens[: persona_length - 1], marker] if persona else []) + tokens[start:]
 
-    def rows(self, store: TokenStore, targets: str, training: bool = False) -> PackedRows:
+    def pairs(self, prompts: Sequence[Sequence[int]], replies: Sequence[Sequence[int]], marker: int) -> Batch:
+        """A row for each prompt and its reply, to be scored. A reply that has ended brings its marker."""
+        text = Sequences.of_pairs(prompts, replies)
+        return packed_batch(text, np.ones_like(text.lengths), padded(text.lengths.max() - 1))
+
+    def rows(self, store: TokenStore, targets: str, training: bool = False) -> WindowRows:
         """Outside training, every reply has exactly the context that `prompt` would give it.
 
         That takes about one window a reply once a dialogue outgrows the limit, so in training its later windows
@@ -43,7 +60,9 @@ class ConcatenatedLayout:
                 dialogue_starts = store.dialogue_starts[first : min(first + _DIALOGUES_PER_BLOCK, end) + 1]
                 yield np.concatenate(list(self._windows(store, dialogue_starts, targets, training)))
 
-        key = [type(self).__name__, dataclasses.astuple(self), targets, training]
+        return self._rows(store, [type(self).__name__, dataclasses.astuple(self), targets, training], windows)
+
+    def _rows(self, store: TokenStore, key: Any, windows: Windows) -> WindowRows:
         return PackedRows(store, row_length(self.max_context, self.max_reply), key, windows)
 
     def _fit_context(
@@ -55,9 +74,12 @@ class ConcatenatedLayout:
         halve: bool = False,
     ) -> tuple[np.ndarray, np.ndarray]:
         """How much of the persona is kept, and where the kept history starts. The oldest turns go first."""
-        history_start, reply_start = starts[first_turn + has_persona], starts[reply_turn]
+        oldest: Any = first_turn + has_persona
+        persona_length, half = starts[oldest] - starts[first_turn], self.max_context // 2
+        if most := self.max_turns:
+            oldest = np.where(reply_turn - oldest <= most, oldest, reply_turn - max(1, most // (1 + halve)))
+        history_start, reply_start = starts[oldest], starts[reply_turn]
         newest_start = np.maximum(starts[reply_turn - 1], history_start)
-        persona_length, half = history_start - starts[first_turn], self.max_context // 2
         # A persona is cut only if it leaves no room for the newest turn, and then it gives the history up to half.
         is_too_long = persona_length > self.max_context - np.minimum(reply_start - newest_start, half)
         shortened = self.max_context - np.minimum(reply_start - history_start, half)
@@ -88,21 +110,26 @@ class ConcatenatedLayout:
         closers = np.flatnonzero(is_last | is_cut)
 
         first = np.flatnonzero(np.append(True, is_last[:-1]))  # each window's first reply
-        counted_from, is_later = starts[first_turns[first]], False
+        counted_from, is_shared = starts[first_turns[first]], False
         while len(first):
             first_turn = first_turns[first]
             persona_length, start = self._fit_context(
-                starts, first_turn, roles[first_turn] == PERSONA, replies[first], halve=training and is_later
+                starts, first_turn, roles[first_turn] == PERSONA, replies[first], halve=training and is_shared
             )
             last = np.searchsorted(reply_starts, start + self.max_context - persona_length, side="right") - 1
             last = np.minimum(last, closers[np.searchsorted(closers, first)])
-            if not training:  # the next reply's prompt might keep more of a persona that was cut
+            if self.max_turns:
+                oldest = np.searchsorted(starts, start, side="right") - 1
+                last = np.minimum(last, np.searchsorted(replies, oldest + self.max_turns, side="right") - 1)
+            if self.one_reply_a_window:
+                last = first
+            elif not training:  # the next reply's prompt might keep more of a persona that was cut
                 is_whole = (persona_length == 0) | (persona_length == starts[first_turn + 1] - starts[first_turn])
                 last = np.where(is_whole, last, first)
             columns = [starts[first_turn], persona_length, start, counted_from, reply_starts[first], reply_ends[last]]
             yield np.rec.fromarrays(columns, dtype=WINDOW)
             last = last[~is_last[last]]
-            first, counted_from, is_later = last + 1, starts[replies[last] + 1], True
+            first, counted_from, is_shared = last + 1, starts[replies[last] + 1], not self.one_reply_a_window
 
 
 def limits_from_data(store: TokenStore, positions: int) -> tuple[int, int]:

@@ -1,17 +1,18 @@
 """Packs windows of a token store into rows ahead of time, so that a batch is a function of its row numbers."""
 
+import abc
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
 from jaxdialog.data.cache import append_array, cached_folder, map_array
 from jaxdialog.data.store import REPLY, TokenStore
-from jaxdialog.types import PackedBatch
+from jaxdialog.types import Batch, PackedBatch
 
 # A window is an optional persona followed by one stretch of the store. All but the length are token offsets.
 WINDOW = np.dtype(
@@ -24,9 +25,30 @@ WINDOW = np.dtype(
         ("end", np.int64),
     ]
 )
+Windows = Callable[[int, int], Iterable[np.ndarray]]  # yields those of a range of dialogues, in blocks
 
 
-def _input_lengths(windows: np.ndarray) -> Int[np.ndarray, "W"]:
+class Sequences(NamedTuple):
+    """Windows' tokens, end to end: what each layout makes its batches from."""
+
+    tokens: Int[np.ndarray, "M"]
+    is_reply: Bool[np.ndarray, "M"]
+    is_context: Bool[np.ndarray, "M"]
+    lengths: Int[np.ndarray, "W"]
+
+    @classmethod
+    def of_pairs(cls, prompts: Sequence[Sequence[int]], replies: Sequence[Sequence[int]]) -> "Sequences":
+        parts = list(itertools.chain.from_iterable(zip(prompts, replies, strict=True)))
+        lengths = np.array([len(part) for part in parts])
+        is_reply = np.repeat(np.arange(len(parts)) % 2 == 1, lengths)
+        tokens = np.fromiter(itertools.chain.from_iterable(parts), np.int32)
+        return cls(tokens, is_reply, ~is_reply, lengths[::2] + lengths[1::2])
+
+    def each_token(self, of_windows: np.ndarray) -> np.ndarray:
+        return np.repeat(of_windows, self.lengths)
+
+
+def input_lengths(windows: np.ndarray) -> Int[np.ndarray, "W"]:
     return windows["persona_length"] + windows["end"] - windows["start"] - 1  # the last token is only a target
 
 
@@ -58,11 +80,46 @@ def counting(lengths: Int[np.ndarray, "N"]) -> Int[np.ndarray, "M"]:
     return np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
 
 
-class PackedRows:
-    def __init__(
-        self, store: TokenStore, row_length: int, key: Any, windows: Callable[[int, int], Iterable[np.ndarray]]
-    ):
-        """`windows` yields those of a range of dialogues, in blocks. It is called if nothing is cached under `key`."""
+def first_fit(sizes: Int[np.ndarray, "P N D"], room: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+    """Each item's bin [P N] and its offsets there [P N D], largest items first, for P separate problems at once."""
+    problems, used = np.arange(len(sizes)), np.zeros_like(sizes)
+    bins, offsets = np.zeros(sizes.shape[:2], np.int64), np.zeros_like(sizes)
+    for item in np.argsort(-(sizes / room).max(axis=-1), axis=1, kind="stable").T:
+        size, opened = sizes[problems, item], used[:, : bins.max(initial=0) + 2]
+        chosen = (opened <= (room - size)[:, None]).all(axis=-1).argmax(axis=1)
+        bins[problems, item], offsets[problems, item] = chosen, used[problems, chosen]
+        used[problems, chosen] += size
+    return bins, offsets
+
+
+def lay_out(rows: Int[np.ndarray, "M"], shape: tuple[int, int], *values: np.ndarray) -> list[Any]:
+    """Puts values, which are in the order of their rows, at the start of those rows."""
+    is_used = np.arange(shape[1]) < np.bincount(rows, minlength=shape[0])[:, None]
+    arrays = [np.zeros(shape, bool if each.dtype == bool else np.int32) for each in values]
+    for array, each in zip(arrays, values, strict=True):
+        array[is_used] = each
+    return arrays
+
+
+def rows_and_segments(text: Sequences, counts: Int[np.ndarray, "B"]) -> tuple[np.ndarray, np.ndarray]:
+    """Of each token, when each row takes so many windows."""
+    return text.each_token(np.repeat(np.arange(len(counts)), counts)), text.each_token(counting(counts) + 1)
+
+
+def packed_batch(text: Sequences, counts: Int[np.ndarray, "B"], row_length: int) -> PackedBatch:
+    (rows, segments), places = rows_and_segments(text, counts), counting(text.lengths)
+    at = np.flatnonzero(places)  # the targets: all but each window's first token
+    values = text.tokens[at - 1], text.tokens[at], places[at - 1], segments[at], text.is_reply[at], text.is_context[at]
+    return PackedBatch(*lay_out(rows[at], (len(counts), row_length), *values))
+
+
+class WindowRows(abc.ABC):
+    """What the layouts' rows have in common: windows, sorted by row and cached, and the counts of what they cut."""
+
+    row_length: int
+
+    def __init__(self, store: TokenStore, key: Any, windows: Windows):
+        """`windows` is called if nothing is cached under `key`."""
 
         def build(folder: Path) -> None:
             for name in ("row_starts", "source_starts"):
@@ -70,25 +127,32 @@ class PackedRows:
             window_count = row_count = 0
             for source in itertools.pairwise(store.source_starts):
                 for block in windows(*source):
-                    rows = fill_rows(_input_lengths(block), row_length)
+                    rows = self._row_numbers(block)
                     append_array(folder / "windows", block[np.argsort(rows, kind="stable")], WINDOW)
                     append_array(folder / "row_starts", window_count + np.cumsum(np.bincount(rows)), np.int64)
                     window_count, row_count = window_count + len(block), row_count + rows.max() + 1
                 append_array(folder / "source_starts", [row_count], np.int64)
 
-        folder = cached_folder("rows", [store.sha256, row_length, key], build)
-        self.store, self.row_length = store, row_length
+        folder = cached_folder("rows", [store.sha256, key], build)
+        self.store = store
         self.windows = map_array(folder / "windows", WINDOW)
         self._row_starts = map_array(folder / "row_starts", np.int64)
         self.source_starts: list[int] = map_array(folder / "source_starts", np.int64).tolist()
         self.group_starts = [0, len(self)]
+
+    def _row_numbers(self, windows: np.ndarray) -> Int[np.ndarray, "W"]:
+        """Each window's row, from 0 and without gaps."""
+        return np.arange(len(windows))
+
+    @abc.abstractmethod
+    def batch(self, rows: Int[np.ndarray, "B"], group: int = 0) -> Batch: ...
 
     def __len__(self) -> int:
         return len(self._row_starts) - 1
 
     @property
     def padding_share(self) -> float:
-        return 1 - int(_input_lengths(self.windows).sum()) / (len(self) * self.row_length)
+        return 1 - int(input_lengths(self.windows).sum()) / (len(self) * self.row_length)
 
     @property
     def cut_replies(self) -> int:
@@ -98,8 +162,11 @@ class PackedRows:
 
     @property
     def cut_contexts(self) -> int:
-        windows = self.windows
-        return int(np.count_nonzero(windows["start"] > windows["persona_start"] + windows["persona_length"]))
+        return int(np.count_nonzero(self._has_cut_context))
+
+    @property
+    def _has_cut_context(self) -> np.ndarray:
+        return self.windows["start"] > self.windows["persona_start"] + self.windows["persona_length"]
 
     @property
     def cut_personas(self) -> int:
@@ -110,33 +177,32 @@ class PackedRows:
         last_tokens = self.store.tokens[windows["persona_start"] + windows["persona_length"] - 1]
         return int(np.count_nonzero(last_tokens != self.store.tokenizer.marker))
 
-    def batch(self, rows: Int[np.ndarray, "B"], group: int = 0) -> PackedBatch:
-        firsts = self._row_starts[rows]
-        counts = np.where(rows < 0, 0, self._row_starts[rows + 1] - firsts)
-        place_in_row = counting(counts)
-        windows = self.windows[np.repeat(firsts, counts) + place_in_row]
-        lengths = _input_lengths(windows)
+    def read(self, windows: np.ndarray) -> Sequences:
+        lengths = input_lengths(windows) + 1
         window = {name: np.repeat(windows[name], lengths) for name in WINDOW.names or ()}  # of each token
-        positions = counting(lengths)
-
-        def read(positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            past_persona = positions - window["persona_length"]
-            offsets = np.where(past_persona < 0, window["persona_start"] + positions, window["start"] + past_persona)
-            # A persona that was cut still ends with the marker.
-            return offsets, np.where(past_persona == -1, self.store.tokenizer.marker, self.store.tokens[offsets])
-
-        offsets, targets = read(positions + 1)
+        places = counting(lengths)
+        past_persona = places - window["persona_length"]
+        offsets = np.where(past_persona < 0, window["persona_start"] + places, window["start"] + past_persona)
+        # A persona that was cut still ends with the marker.
+        tokens = np.where(past_persona == -1, self.store.tokenizer.marker, self.store.tokens[offsets])
         roles = self.store.roles[np.searchsorted(self.store.turn_starts, offsets, side="right") - 1]
         is_reply = (roles == REPLY) & (offsets >= window["replies_from"])
-        is_context = ~is_reply & (offsets >= window["counted_from"])
+        return Sequences(tokens, is_reply, ~is_reply & (offsets >= window["counted_from"]), lengths)
 
-        used = np.bincount(np.repeat(np.arange(len(rows)), counts), lengths, len(rows))
-        is_used = np.arange(self.row_length) < used[:, None]
+    def _read_rows(self, rows: Int[np.ndarray, "B"]) -> tuple[Sequences, Int[np.ndarray, "B"]]:
+        """Their windows, and how many each row has."""
+        firsts = self._row_starts[rows]
+        counts = np.where(rows < 0, 0, self._row_starts[rows + 1] - firsts)
+        return self.read(self.windows[np.repeat(firsts, counts) + counting(counts)]), counts
 
-        def lay_out(values: np.ndarray) -> Any:
-            array = np.zeros(is_used.shape, bool if values.dtype == bool else np.int32)
-            array[is_used] = values
-            return array
 
-        segments = np.repeat(place_in_row + 1, lengths)
-        return PackedBatch(*map(lay_out, (read(positions)[1], targets, positions, segments, is_reply, is_context)))
+class PackedRows(WindowRows):
+    def __init__(self, store: TokenStore, row_length: int, key: Any, windows: Windows):
+        self.row_length = row_length
+        super().__init__(store, [row_length, key], windows)
+
+    def _row_numbers(self, windows: np.ndarray) -> Int[np.ndarray, "W"]:
+        return fill_rows(input_lengths(windows), self.row_length)
+
+    def batch(self, rows: Int[np.ndarray, "B"], group: int = 0) -> PackedBatch:
+        return packed_batch(*self._read_rows(rows), self.row_length)
