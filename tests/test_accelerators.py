@@ -62,7 +62,7 @@ def test_the_fused_kernel_equals_the_plain_one_and_keeps_dialogues_apart():
 def test_a_gpu_chooses_cudnn_and_the_whole_model_agrees_with_plain_attention():
     model, batch = tiny_model(dtype="bfloat16"), rows_of(DIALOGUES)
     assert model.attention_kernel(batch.inputs.shape[1]) == "cudnn"
-    models = model, model.clone(fuses=False)
+    models = model, model.clone(attention="plain")
     fused, plain = (loss_and_grads(each, random_params(model), batch, LossConfig()) for each in models)
     assert fused[0].total == pytest.approx(float(plain[0].total), rel=5e-3)
     assert_trees_close(fused[1], plain[1], 5e-2)

@@ -13,17 +13,16 @@ from jaxdialog.cli.config_files import load_config
 from jaxdialog.cli.output import one_line, output_file, write_json_line
 from jaxdialog.cli.tables import MARGIN_NOTE, print_scores
 from jaxdialog.config import FIELDS, Config
-from jaxdialog.data import overlap
 from jaxdialog.data.corpus import Corpus
 from jaxdialog.data.store import TokenStore
 from jaxdialog.decoding.options import Options
 from jaxdialog.errors import UserError
 from jaxdialog.evaluation import Report
 from jaxdialog.metrics.scoring import Scorer
-from jaxdialog.preparation import check_limits
+from jaxdialog.preparation import check_limits, split_stores
 from jaxdialog.study.kept import Kept, label
 
-_TRAINING_ONLY = ("data.weights", "data.targets", "data.dedupe", "data.tokenizer", "data.vocab_size")
+_TRAINING_ONLY = ("data.weights", "data.targets", "data.direction", "data.dedupe", "data.tokenizer", "data.vocab_size")
 _DATA_KEYS = [key for key in FIELDS if key.startswith("data.") and key not in _TRAINING_ONLY]
 
 
@@ -49,7 +48,7 @@ def run(
     corpus = Corpus(config.data)
     writes = flags.output and cluster.is_leader()
     with output_file(flags, corpus.paths) if writes else contextlib.nullcontext() as stream:
-        stores = overlap.deduplicated(corpus.stores(source.tokenizer), config.data, corpus.dropped)
+        stores = split_stores(corpus, source.tokenizer, config.data)
         if source.run and not flags.config:
             # Changed data splits differently, which could put dialogues that were trained on into test,
             # and "unseen" must mean unseen by this run.

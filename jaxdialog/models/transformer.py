@@ -95,7 +95,7 @@ class TransformerLM(nn.Module):
     norm: str
     dropout: float
     dtype: jnp.dtype
-    fuses: bool = True  # attention, where a kernel applies
+    attention: str = "auto"  # or "plain"
     remat: bool = False
 
     def setup(self) -> None:
@@ -144,7 +144,8 @@ class TransformerLM(nn.Module):
 
     @nn.nowrap
     def attention_kernel(self, row_length: int) -> str:
-        return fused_attention.kernel_for(row_length, self.width // self.heads, self.dtype) if self.fuses else "plain"
+        head_size = self.width // self.heads
+        return fused_attention.kernel_for(row_length, head_size, self.dtype) if self.attention == "auto" else "plain"
 
     def _read(self, batch: PackedBatch, keys: Key[Array, "B"] | None) -> Float[Array, "B T D"]:
         return self._hidden(batch.inputs, batch.positions, _within_rows, [batch.segments] * self.layers, keys)[0]
