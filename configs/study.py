@@ -7,6 +7,7 @@ LANGUAGES = {"weibo": "zh", "douban": "zh", "reddit": "en", "dailydialog": "en",
 SEVERAL_TURNS = ("douban", "dailydialog", "personachat")  # the corpora of the hierarchical baselines
 LAMBDAS = {"loss.context_weight": [0, 0.5, 1]}
 LAST = {"data.targets": "last"}  # what the paper trains on
+ONE_PLAIN_EPOCH = {"train.epochs": 1, "train.batch_size": 5, "optimizer.learning_rate": 2e-4, "model.dropout": 0}
 
 
 def paper_runs(corpus: str) -> list[Run]:
@@ -26,28 +27,50 @@ def paper_runs(corpus: str) -> list[Run]:
 
 
 def small_runs() -> list[Run]:
-    """DailyDialog. The budget is the same number of passes over train; only the λ grid keeps to last turns."""
-    budget, small = {"train.epochs": 4}, "dailydialog:small"
+    """DailyDialog. Each model makes four passes over train; only the λ grid keeps to last turns."""
+    budget, small, searches = {"train.epochs": 4}, "dailydialog:small", ["greedy", "beam:5"]
+    paired = budget | {"train.batch_size": 32, "train.microbatch_size": 32}
     return [
         Run("pretrain", "pretrain_en:small", seeds=[0]),
         *grid({"lm-last": small}, LAMBDAS, budget | LAST),
         Run("lm", small, budget, [*PAPER_DECODERS, "beam:50", "beam:50+mmi --backward_model={lm-backward}"]),
         Run("lm-backward", small, budget | {"data.direction": "backward"}, decoders=[]),
-        Run("biglm", "dailydialog:bigsmall", budget | {"init_from": "{pretrain}"}),
-        Run("mmi", "dailydialog:mmi_small", budget, ["greedy", "beam:5", "beam:50+mmi"]),
-        Run("seq2seq", "dailydialog:seq2seq_small", budget),
-        *(
-            Run(name, f"dailydialog:{name}_small", budget, ["greedy", "beam:5"])
-            for name in ("cvae", "hred", "vhred", "vhcr")
-        ),
+        Run("biglm", "dailydialog:bigsmall", budget | {"init_from": "{pretrain}"}, searches),
+        Run("seq2seq", "dailydialog:seq2seq_small", paired, searches),
+        Run("mmi", "dailydialog:mmi_small", paired, [*searches, "beam:50+mmi"]),
+        *(Run(name, f"dailydialog:{name}_small", budget, searches) for name in ("cvae", "hred", "vhred", "vhcr")),
     ]
 
 
+def gpt2_runs() -> list[Run]:
+    """The search for the gpt2 variant's recipe. Give --split=valid."""
+
+    def run(name: str, epochs: int, rate: float, dropout: float, **optimizer: float | str) -> Run:
+        settings = {"train.epochs": epochs, "optimizer.learning_rate": rate, "model.dropout": dropout}
+        settings |= {"optimizer.method": "adam", "optimizer.average": 0, "train.batch_size": 16}
+        return Run(name, "dailydialog:gpt2", settings | {f"optimizer.{k}": v for k, v in optimizer.items()}, ["beam:5"])
+
+    return [
+        Run("plain", "dailydialog:gpt2", ONE_PLAIN_EPOCH, ["beam:5"]),
+        run("4-epochs", 4, 4e-4, 0),
+        run("4-epochs-dropout", 4, 4e-4, 0.1),
+        run("8-epochs-dropout", 8, 4e-4, 0.2),
+        run("4-epochs-dropout-average", 4, 4e-4, 0.1, average=0.997, schedule="constant"),
+        run("3-epochs-dropout-muon", 3, 4e-4, 0.1, method="muon"),
+    ]
+
+
+def sample_runs() -> list[Run]:
+    """One small model in Chinese and one with personas."""
+    return [Run(corpus, f"{corpus}:small", {"train.epochs": 8}) for corpus in ("weibo", "personachat")]
+
+
 def get_study(variant: str = "paper") -> Study:
-    if variant == "small":
-        return Study(small_runs())
+    lesser = {"small": small_runs, "gpt2": gpt2_runs, "samples": sample_runs}
+    if variant in lesser:
+        return Study(lesser[variant]())
     if variant not in ("paper", *LANGUAGES):
-        raise UserError(f"There is no study {variant}; {suggestion(variant, ['paper', 'small', *LANGUAGES])}")
+        raise UserError(f"There is no study {variant}; {suggestion(variant, ['paper', *lesser, *LANGUAGES])}")
     corpora = list(LANGUAGES) if variant == "paper" else [variant]
     pretraining = [
         Run(f"pretrain_{language}-{size}", f"pretrain_{language}:{size}", seeds=[0])
