@@ -7,7 +7,7 @@ import pytest
 from support import DIALOGUES, ROOT, oracle_score, read_lines, write_lines, write_splits
 
 import jaxdialog
-from jaxdialog import responder
+from jaxdialog.cli import batch_job
 from jaxdialog.decoding.options import Decoder, Options
 from jaxdialog.errors import UserError
 from jaxdialog.loading import load_model
@@ -61,7 +61,7 @@ def test_each_option_changes_the_output_and_windows_do_not(decode, monkeypatch):
     assert hot != replies() and hot != replies("--temperature=3", "--seed=1")
     assert replies("--max_tokens=1")[:2] == ["Hi", "Yes"]
     assert decode(REQUESTS, "--dtype=bfloat16")[0]["score"] != decode(REQUESTS)[0]["score"]
-    monkeypatch.setattr(responder, "CONTEXTS_AT_ONCE", 3)
+    monkeypatch.setattr(batch_job, "window_size", lambda options: 3)
     assert replies("--temperature=3") == hot
 
 

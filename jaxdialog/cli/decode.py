@@ -1,20 +1,11 @@
 """Reply to every context in a file of JSON lines, or in a split of the run's own data."""
 
 import argparse
-import itertools
-from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import Any
 
 from jaxdialog.cli import flags as shared_flags
-from jaxdialog.cli.output import output_file, write_json_line
-from jaxdialog.console import progress_bar
-from jaxdialog.data.text_files import json_lines, strings
-from jaxdialog.decoding.options import Options
+from jaxdialog.cli.contexts_file import checked_contexts
 from jaxdialog.errors import UserError
-from jaxdialog.types import SPLITS, Dialogue
-
-Request = tuple[dict[str, Any], Dialogue]
+from jaxdialog.types import SPLITS
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -40,38 +31,8 @@ def run(flags: argparse.Namespace) -> None:
     elif flags.config or flags.overrides or flags.turns or flags.json:
         raise UserError("--config, --turns and --json go with --split; leave them out with --input.")
     else:
-        _decode_file(flags, options)
+        file = shared_flags.path("/dev/stdin" if flags.input == "-" else flags.input)
+        with checked_contexts(file) as contexts:
+            from jaxdialog.cli import batch_job
 
-
-def _requests(file: Path) -> Iterator[Request]:
-    for number, record in json_lines(file):
-        place = f"{file}, line {number}"
-        if not isinstance(record, dict) or "context" not in record:
-            raise UserError(f'{place}: no "context". Write each line as {{"context": ["Hi!", "Hello."]}}.')
-        turns = strings(record["context"], f'{place}: "context"')
-        persona = strings(record.get("persona") or [], f'{place}: "persona"')
-        if not any(map(str.strip, persona + turns)):
-            raise UserError(f'{place}: "context" is empty; give at least one turn to reply to.')
-        yield record, Dialogue(turns, persona)
-
-
-def _decode_file(flags: argparse.Namespace, options: Options) -> None:
-    file = shared_flags.path("/dev/stdin" if flags.input == "-" else flags.input)
-    # Every line is checked before any is decoded. A file is read twice for that; a pipe has to be held.
-    held = None if file.is_file() and flags.input != "-" else list(_requests(file))
-    total = sum(1 for _ in _requests(file)) if held is None else len(held)
-    if not total:
-        raise UserError(f"{file} is empty; give a context a line.")
-    requests: Iterable[Request] = _requests(file) if held is None else held
-
-    with output_file(flags, [file]) as stream:
-        from jaxdialog import loading, runtime
-        from jaxdialog.responder import Responder
-
-        runtime.tune_process()
-        responder = Responder(loading.load_model(flags.model, flags.checkpoint, flags.dtype))
-        records, contexts = itertools.tee(requests)
-        with progress_bar("Decoding", total) as update:
-            ranked = responder.respond((context for _, context in contexts), options, lambda: update(advance=1))
-            for (best, *_), (record, _) in zip(ranked, records, strict=True):
-                write_json_line(stream, record | {"response": best.text, "score": best.score})
+            batch_job.run(flags, options, file, contexts)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from jaxdialog.cli import flags as shared_flags
+from jaxdialog.cli.partial_output import folder_for
 from jaxdialog.errors import UserError
 from jaxdialog.metrics.paper import COLUMNS
 from jaxdialog.storage.files import replacing
@@ -41,9 +42,13 @@ def one_line(text: str) -> str:
     return re.sub(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]+", " ", text)
 
 
-def write_json_line(stream: IO[str], value: Any) -> None:
+def json_line(value: Any) -> str:
     """Half of a surrogate pair, in a field that only passes through, goes back to being an escape."""
-    stream.write(json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace").decode() + "\n")
+    return json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace").decode() + "\n"
+
+
+def write_json_line(stream: IO[str], value: Any) -> None:
+    stream.write(json_line(value))
 
 
 def _read_files(flags: argparse.Namespace) -> list[Path]:
@@ -63,20 +68,29 @@ def _read_files(flags: argparse.Namespace) -> list[Path]:
     )
 
 
+def checked_output(flags: argparse.Namespace, data: Sequence[Path]) -> Path | None:
+    """The file that --output names, which is none of the inputs; or None for standard output, a pipe or a device."""
+    name = flags.output or "-"
+    if name == "-":
+        return None
+    file, inputs = shared_flags.path(name), [each for each in (*data, *_read_files(flags)) if each.exists()]
+    if file.is_dir() or not file.parent.is_dir():
+        raise UserError(f"Cannot write {name}: give --output the name of a file in a folder that exists.")
+    written = [file, *folder_for(file.resolve()).glob("*")]
+    if any(each.is_file() and each.samefile(other) for each in written for other in inputs):
+        raise UserError(f"--output={name} would overwrite a file that this command reads; choose another name.")
+    is_stream = name.startswith(("/dev/std", "/dev/fd/")) or (file.exists() and not file.is_file())
+    return None if is_stream else file.resolve()
+
+
 @contextlib.contextmanager
 def output_file(flags: argparse.Namespace, data: Sequence[Path]) -> Iterator[IO[str]]:
     """--output, or else standard output. A file appears only when it is complete, and never in place of an input."""
-    name = flags.output or "-"
-    file, inputs = shared_flags.path(name), [*data, *_read_files(flags)]
-    if name == "-":
-        yield sys.stdout
-    elif file.is_dir() or not file.parent.is_dir():
-        raise UserError(f"Cannot write {name}: give --output the name of a file in a folder that exists.")
-    elif file.exists() and any(each.exists() and file.samefile(each) for each in inputs):
-        raise UserError(f"--output={name} would overwrite a file that this command reads; choose another name.")
-    elif name.startswith(("/dev/std", "/dev/fd/")) or (file.exists() and not file.is_file()):  # a pipe or a device
-        with file.open("a", encoding="utf-8") as stream:
+    if file := checked_output(flags, data):
+        with replacing(file, "w") as stream:
             yield stream
+    elif (flags.output or "-") == "-":
+        yield sys.stdout
     else:
-        with replacing(file.resolve(), "w") as stream:
+        with shared_flags.path(flags.output).open("a", encoding="utf-8") as stream:
             yield stream
