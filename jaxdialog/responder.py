@@ -47,15 +47,22 @@ class Responder:
         )
 
     def respond(
-        self, contexts: Iterable[Dialogue], options: Options, on_finish: Callable[[], None] = lambda: None
+        self,
+        contexts: Iterable[Dialogue],
+        options: Options,
+        on_finish: Callable[[], None] = lambda: None,
+        first_example: int = 0,
+        window_size: int | None = None,
     ) -> Iterator[list[Reply]]:
-        """Each context's candidates, best first, in the order of the contexts."""
+        """Each context's candidates, best first, in the order of the contexts. Their draws are numbered from
+        `first_example`, and they come a window at a time."""
         contexts, done, unfinished = iter(contexts), 0, 0
         if (room := self._context_room(options.max_tokens)) < self._layout.max_context:
             log.info("max_tokens leaves %d tokens for the context, instead of %d.", room, self._layout.max_context)
-        while window := list(itertools.islice(contexts, CONTEXTS_AT_ONCE)):
+        while window := list(itertools.islice(contexts, window_size or CONTEXTS_AT_ONCE)):
             ranked = {}
-            for index, candidates in self.scheduler.decode(self.prompts(window, options.max_tokens), options, done):
+            prompts = self.prompts(window, options.max_tokens)
+            for index, candidates in self.scheduler.decode(prompts, options, first_example + done):
                 ranked[index] = self.rank(candidates, options)
                 unfinished += not ranked[index][0].ended
                 on_finish()
