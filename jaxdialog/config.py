@@ -119,6 +119,7 @@ class LossConfig:
     context_weight: float = setting(0.0, at_least(0))
     label_smoothing: float = setting(0.0, SHARE)
     bag_of_words: float = setting(0.0, at_least(0))
+    free_kl: float = setting(0.0, at_least(0))
     kl_warmup_steps: int | None = setting(None, at_least(0))
     kl_warmup_share: float = setting(0.25, SHARE)
 

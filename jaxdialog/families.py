@@ -35,7 +35,7 @@ _LSTM = ("model.layers", "model.width", "model.embedding_width")
 _HRED = ("model.width", "model.embedding_width", "model.encoder_width", "model.context_width", "data.max_turns")
 _LATENT = (*_HRED, "model.latent_width")
 _FFN, _TURNS, _WORD_DROP = "model.ffn_width", "data.max_turns", "model.word_drop"
-_BOUND = (_FFN, _WORD_DROP, "loss.bag_of_words", "loss.kl_warmup_steps", "loss.kl_warmup_share")
+_BOUND = (_FFN, _WORD_DROP, "loss.bag_of_words", "loss.free_kl", "loss.kl_warmup_steps", "loss.kl_warmup_share")
 
 FAMILIES = {
     "lm": Family(

@@ -44,8 +44,8 @@ VARIANTS: dict[str, dict[str, Any]] = {
 }
 
 
-def _widths(family: str, **widths: int) -> dict[str, Any]:
-    return {"model.family": family} | {f"model.{name}_width": width for name, width in widths.items()}
+def _widths(family: str, decoder: int, **others: int) -> dict[str, Any]:
+    return {"model.family": family, "model.width": decoder} | {f"model.{name}_width": n for name, n in others.items()}
 
 
 def _plain_adam(rate: float, clip_norm: float, batch_size: int) -> dict[str, Any]:
@@ -63,47 +63,41 @@ def _quickly(rate: float, batch_size: int, epochs: float) -> dict[str, Any]:
 _RNN = {"train.microbatch_size": 128}  # a scan over few rows wastes the machine
 _TURNS = _RNN | {"data.max_turns": 10}
 _MMI = _RNN | {"report.decoders": "greedy beam:5 topk:20 topp:0.9 beam:50+mmi"}
-_HRED = (
-    _TURNS | _plain_adam(1e-4, 1, 128) | _widths("hred", embedding=300, encoder=512, context=512) | {"model.width": 512}
+_HRED = _widths("hred", 512, embedding=300, encoder=512, context=512) | _TURNS | _plain_adam(1e-4, 1, 128)
+_HRED_SMALL = _widths("hred", 256, embedding=192, encoder=128, context=256) | _TURNS | {"data.max_context": 160}
+_LATENT_SMALL = (
+    _HRED_SMALL
+    | _quickly(4e-3, 12, 2)
+    | {"model.latent_width": 32, "model.ffn_width": 256, "loss.bag_of_words": 1, "loss.free_kl": 3}
 )
-_HRED_SMALL = (
-    _TURNS | _quickly(5e-3, 12, 2.5) | _widths("hred", embedding=192, encoder=128, context=256) | {"model.width": 256}
-)
-_LATENT_SMALL = _HRED_SMALL | {
-    "model.latent_width": 32,
-    "model.ffn_width": 256,
-    "loss.bag_of_words": 1,
-    "train.epochs": 2,
-}
 _SHORT_CONTEXT = {"data.max_context": 48}  # each reply has a copy of its context, which would be most of the work
 
 VARIANTS |= {
-    "seq2seq": {"model.family": "seq2seq", "model.dropout": 0.1, "loss.label_smoothing": 0.1}
-    | _shape(6, 512, 8, "post")
-    | _plain_adam(1e-5, 1, 32),
-    "cvae": _widths("cvae", embedding=200, encoder=300, context=600, latent=200, ffn=400)
-    | {"model.width": 400, "loss.bag_of_words": 1}
+    "seq2seq": _shape(6, 512, 8, "post")
+    | _plain_adam(1e-5, 1, 32)
+    | {"model.family": "seq2seq", "model.dropout": 0.1, "loss.label_smoothing": 0.1},
+    "cvae": _widths("cvae", 400, embedding=200, encoder=300, context=600, latent=200, ffn=400)
     | _TURNS
-    | _plain_adam(1e-3, 5, 32),
-    "mmi": _widths("mmi", embedding=512)
-    | {"model.layers": 2, "model.width": 512, "model.dropout": 0.2}
+    | _plain_adam(1e-3, 5, 32)
+    | {"loss.bag_of_words": 1},
+    "mmi": _widths("mmi", 512, embedding=512)
     | _MMI
-    | _plain_adam(1e-3, 5, 32),
+    | _plain_adam(1e-3, 5, 32)
+    | {"model.layers": 2, "model.dropout": 0.2},
     "hred": _HRED,
-    "vhred": _HRED | _widths("vhred", latent=100, ffn=512) | {"model.word_drop": 0.25},
-    "vhcr": _HRED | _widths("vhcr", latent=100, ffn=512) | {"model.utterance_drop": 0.25},
-    "seq2seq_small": {"model.family": "seq2seq"}
-    | _shape(2, 192, 3, "pre")
+    "vhred": _HRED | _widths("vhred", 512, latent=100, ffn=512) | {"model.word_drop": 0.25},
+    "vhcr": _HRED | _widths("vhcr", 512, latent=100, ffn=512) | {"model.utterance_drop": 0.25},
+    "seq2seq_small": _shape(2, 192, 3, "pre")
     | _SHORT_CONTEXT
     | _quickly(2e-3, 16, 2)
-    | {"optimizer.warmup_share": 0.1, "train.microbatch_size": 16},
+    | {"model.family": "seq2seq", "optimizer.warmup_share": 0.1, "train.microbatch_size": 16},
     "cvae_small": _LATENT_SMALL | {"model.family": "cvae"},
-    "mmi_small": _widths("mmi", embedding=128)
-    | {"model.layers": 1, "model.width": 192}
+    "mmi_small": _widths("mmi", 192, embedding=128)
     | _MMI
     | _SHORT_CONTEXT
-    | _quickly(5e-3, 16, 1.5),
-    "hred_small": _HRED_SMALL,
+    | _quickly(5e-3, 16, 1.5)
+    | {"model.layers": 1},
+    "hred_small": _HRED_SMALL | _quickly(4e-3, 12, 2.5),
     "vhred_small": _LATENT_SMALL | {"model.family": "vhred"},
     "vhcr_small": _LATENT_SMALL | {"model.family": "vhcr", "model.utterance_drop": 0.25},
 }

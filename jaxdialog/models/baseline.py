@@ -27,6 +27,19 @@ def attend(
     return matmul(jax.nn.softmax(jnp.where(visible, scores, MASKED)), values, dtype)
 
 
+class Linear(nn.Module):
+    """Initialised to keep its input's scale. `Dense`'s small weights fade a signal that has no residual path."""
+
+    features: int
+    dtype: jnp.dtype
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "... D"]) -> Float[Array, "... F"]:
+        kernel = self.param("kernel", nn.initializers.normal(x.shape[-1] ** -0.5), (x.shape[-1], self.features))
+        products = matmul(x.reshape(-1, x.shape[-1]), kernel, self.dtype).reshape(*x.shape[:-1], self.features)
+        return products + self.param("bias", nn.initializers.zeros, (self.features,))
+
+
 class Baseline(nn.Module):
     vocab_size: int
     dropout: float

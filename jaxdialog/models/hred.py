@@ -7,8 +7,8 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxdialog.config import LossConfig
-from jaxdialog.models.baseline import Baseline, Keys
-from jaxdialog.models.layers import Dense, dropout
+from jaxdialog.models.baseline import Baseline, Keys, Linear
+from jaxdialog.models.layers import dropout
 from jaxdialog.models.recurrent import GRU, Bidirectional, Carry, Cell, Recurrent, pick
 from jaxdialog.types import LossSums, Prompt, TurnBatch
 
@@ -46,9 +46,9 @@ class HRED(Baseline):
         self.token_table = self._table(self.embedding_width)
         self.encoder = Bidirectional(self.cell, self.encoder_width, self.dtype)
         self.context = Recurrent(self.cell, self.context_width, self.dtype)
-        self.start = Dense(self.cell.states * self.width, self.dtype)
+        self.start = Linear(self.cell.states * self.width, self.dtype)
         self.decoder = Recurrent(self.cell, self.width, self.dtype)
-        self.output = Dense(self.embedding_width, self.dtype)
+        self.output = Linear(self.embedding_width, self.dtype)
 
     def build(self) -> None:
         ones = jnp.ones((1, 1, 2), jnp.int32)

@@ -9,9 +9,9 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float
 
 from jaxdialog.config import LossConfig
-from jaxdialog.models.baseline import Keys
+from jaxdialog.models.baseline import Keys, Linear
 from jaxdialog.models.hred import DIALOGUE_LATENT, HRED, TURN_LATENT, UTTERANCE_DROP, Turns, each_token, is_dropped
-from jaxdialog.models.layers import Dense, normal_init
+from jaxdialog.models.layers import normal_init
 from jaxdialog.models.recurrent import LSTM, Bidirectional, Carry, Cell
 from jaxdialog.types import LossSums, TurnBatch
 
@@ -45,7 +45,7 @@ class TanhNetwork(nn.Module):
     @nn.compact
     def __call__(self, x: Float[Array, "... D"]) -> Float[Array, "... F"]:
         for number, width in enumerate(self.widths):
-            x = Dense(width, self.dtype, name=f"layer_{number}")(jnp.tanh(x) if number else x)
+            x = Linear(width, self.dtype, name=f"layer_{number}")(jnp.tanh(x) if number else x)
         return x
 
 
@@ -78,14 +78,15 @@ class VHRED(HRED):
         seeds = jnp.sum(jnp.where(batch.turns > 0, batch.targets * batch.turns, 0), axis=(1, 2))
         noise = jax.vmap(jax.random.key)(seeds) if keys is None else keys
         turns = self._turns(batch, keys)
-        history, kl = self._inferred_history(turns, noise, keys)
+        history, dialogue_kl = self._inferred_history(turns, noise, keys)
         posterior = self._gaussian(self.posterior(_joined(history, turns.vectors)))
-        kl += jnp.sum(posterior.kl(self._gaussian(self.prior(history))), where=turns.is_reply)
+        kl = jnp.sum(posterior.kl(self._gaussian(self.prior(history))), where=turns.is_reply)
         condition = _joined(history, posterior.draw(noise, TURN_LATENT))
 
         sums = self._sums(self._decode(batch, condition, keys), batch, loss, batch.lengths.sum())
         weight = jnp.minimum(jnp.asarray(step) / loss.kl_warmup_steps, 1) if loss.kl_warmup_steps else 1
-        total, terms = sums.total + weight * kl, {"kl": kl}
+        charged = jnp.maximum(kl, loss.free_kl * turns.is_reply.sum()) + dialogue_kl
+        total, terms = sums.total + weight * charged, {"kl": kl + dialogue_kl}
         if loss.bag_of_words:
             terms["bag_of_words"] = self._bag_of_words_nll(condition, batch)
             total += loss.bag_of_words * terms["bag_of_words"]
@@ -134,7 +135,7 @@ class VHCR(VHRED):
         super().setup()
         self.dialogue_encoder = Bidirectional(self.cell, self.context_width, self.dtype)
         self.dialogue_posterior = self._network(self.posterior_layers)
-        self.context_start = Dense(self.context_width, self.dtype)
+        self.context_start = Linear(self.context_width, self.dtype)
         self.unknown_turn = self.param("unknown_turn", normal_init, (2 * self.encoder_width,))
 
     def _history(self, turns: Turns, keys: Keys) -> Float[Array, "B K C"]:

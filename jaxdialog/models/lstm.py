@@ -9,8 +9,8 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxdialog.config import LossConfig
-from jaxdialog.models.baseline import EncoderDecoder, Keys, attend
-from jaxdialog.models.layers import Dense, dropout
+from jaxdialog.models.baseline import EncoderDecoder, Keys, Linear, attend
+from jaxdialog.models.layers import dropout
 from jaxdialog.models.recurrent import LSTM, Carry, Recurrent, pick
 from jaxdialog.types import LossSums, PairedBatch, Prompt
 
@@ -34,7 +34,7 @@ class AttentionalLSTM(EncoderDecoder):
         self.encoder, self.decoder = (
             [Recurrent(LSTM, self.width, self.dtype) for _ in range(self.layers)] for _ in range(2)
         )
-        self.attention_out, self.output = Dense(self.width, self.dtype), Dense(self.embedding_width, self.dtype)
+        self.attention_out, self.output = Linear(self.width, self.dtype), Linear(self.embedding_width, self.dtype)
 
     def prefill(self, prompt: Prompt, hypotheses: int, reply_length: int, keys: Keys) -> tuple[Source, list[Carry]]:
         ends = jnp.tile(prompt.lengths[:, None] - 1, (1, hypotheses))

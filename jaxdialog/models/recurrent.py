@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxdialog.models.layers import Dense
+from jaxdialog.models.baseline import Linear
 from jaxdialog.models.products import dot, dot_over_rows
 
 Carry = tuple[Array, ...]  # the output, and then an LSTM's memory
@@ -44,7 +44,7 @@ class Recurrent(nn.Module):
     reverse: bool = False
 
     def setup(self) -> None:
-        self.input = Dense(self.cell.gates * self.width, self.dtype)
+        self.input = Linear(self.cell.gates * self.width, self.dtype)
         shape = (self.width, self.cell.gates * self.width)
         self.kernel = self.param("kernel", nn.initializers.normal((3 * self.width) ** -0.5), shape)
 
