@@ -52,6 +52,8 @@ def tune_process() -> None:
     if not jax.config.values["jax_compilation_cache_dir"] and not cluster.has_peers():
         jax.config.update("jax_compilation_cache_dir", str(cache_root() / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    if cluster.has_peers() and on_cpu():  # programs read from the cache can start their collectives out of order
+        jax.config.update("jax_enable_compilation_cache", False)
     _quieten_orbax()
     if platform.libc_ver()[0] == "glibc":
         # Keep freed memory in one heap: otherwise every step pays page faults for all its scratch memory.

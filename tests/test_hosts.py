@@ -24,7 +24,7 @@ SETTINGS = {
     "model.layers": 1,
     "model.dropout": 0.1,
     "data.tokenizer": "char",
-    "data.vocab_size": 264,  # reached by any number of dialogues, so each program is compiled once
+    "data.vocab_size": 264,  # reached by any number of dialogues, so the decoder is compiled once
     "data.max_context": 16,
     "data.max_reply": 16,
     "optimizer.schedule": "constant",
@@ -49,7 +49,7 @@ class Host:
             "JAXDIALOG_CLUSTER": "none",
             "JAXDIALOG_CACHE": str(folder / "cache"),
             "XDG_CACHE_HOME": str(folder / "cache"),
-            "JAX_COMPILATION_CACHE_DIR": os.environ["JAXDIALOG_CACHE"] + "/compiled",
+            "JAX_COMPILATION_CACHE_DIR": str(folder.parent / "compiled"),
             "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
         }
         with self._out.open("w") as out, self._err.open("w") as err:
@@ -116,6 +116,7 @@ def test_two_hosts_of_four_devices_train_validate_stop_early_and_sample_as_one_d
     with job(tmp_path, commands, {"JAXDIALOG_EXPECT": "cpu:8"}) as (leader, other):
         assert leader.ends_with(0).err.count("8 x cpu in 2 processes, mesh replica=1 fsdp=8") == 3
         assert other.ends_with(0).out == other.err == ""
+    assert not any(tmp_path.glob("compiled/*train_step*"))  # read back, it would hang now and then
 
     results = iter(map(json.loads, leader.out.splitlines()))
     for count in (1, 3, 101):

@@ -176,8 +176,8 @@ def test_overfitting_stops_early_and_keeps_both_the_best_and_the_latest(tmp_path
 def test_a_nan_stops_the_run_and_is_never_saved(data, tmp_path, command, monkeypatch, poisoned_step):
     step = Trainer.step
 
-    def poisoned(self, state, batch, number):
-        state, result = step(self, state, batch, number)
+    def poisoned(self, state, batch, number, signal):
+        state, result = step(self, state, batch, number, signal)
         if number == poisoned_step:
             state = state._replace(params=jax.tree.map(lambda leaf: leaf * np.nan, state.params))
         return state, result
