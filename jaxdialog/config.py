@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from jaxdialog import paths
 from jaxdialog.errors import UserError, suggestion
 
 DTYPES = ("auto", "bfloat16", "float32")
@@ -76,7 +77,7 @@ class DataConfig:
     def source_paths(self) -> list[Path]:
         """Pre-training takes several, separated by commas."""
         several = self.is_documents and not Path(self.path).expanduser().exists()
-        return [Path(path.strip()).expanduser() for path in (self.path.split(",") if several else [self.path]) if path]
+        return [paths.locate(path.strip()) for path in (self.path.split(",") if several else [self.path]) if path]
 
     def source_weights(self) -> list[float]:
         """Empty if the sources are to be mixed by their size."""

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxdialog import families
+from jaxdialog import families, paths
 from jaxdialog.config import RNN_SHAPE_KEYS, SHAPE_KEYS, Config, DataConfig
 from jaxdialog.data.backward import directed
 from jaxdialog.data.concatenated import limits_from_data, row_length
@@ -71,7 +71,7 @@ def prepare(config: Config, tokenizer: Tokenizer | None = None) -> Prepared:
     if_read = {"model.ffn_width": 4 * width, "loss.kl_warmup_steps": round(config.loss.kl_warmup_share * steps)}
     worked_out |= {key: value for key, value in if_read.items() if key in family.takes}
     config = _fill(config, worked_out).replace(
-        {"data.path": ",".join(str(path.absolute()) for path in config.data.source_paths())}
+        {"data.path": ",".join(str(paths.absolute(path)) for path in config.data.source_paths())}
     )
     return Prepared(config, tokenizer, stores, rows, corpus.dropped, source)
 
