@@ -24,7 +24,7 @@ lint: $(VENV)/installed-lint
 	$(BIN)/lint-imports
 	$(BIN)/shellcheck launch/*.sh tests/fake_cloud/curl tests/fake_cloud/uv tests/fake_cloud/jaxdialog
 
-benchmark: $(VENV)/installed-peers
+benchmark: $(VENV)/installed
 	$(BIN)/python tools/benchmark.py $(FLAGS)
 
 $(VENV)/installed: pyproject.toml
