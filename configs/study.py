@@ -27,18 +27,19 @@ def paper_runs(corpus: str) -> list[Run]:
 
 
 def small_runs() -> list[Run]:
-    """DailyDialog. Each model makes four passes over train; only the λ grid keeps to last turns."""
-    budget, small, searches = {"train.epochs": 4}, "dailydialog:small", ["greedy", "beam:5"]
-    paired = budget | {"train.batch_size": 32, "train.microbatch_size": 32}
+    """DailyDialog. Two epochs take the LM about the time that each baseline's own recipe takes."""
+    budget, small, searches = {"train.epochs": 2}, "dailydialog:small", ["greedy", "beam:5"]
     return [
-        Run("pretrain", "pretrain_en:small", seeds=[0]),
-        *grid({"lm-last": small}, LAMBDAS, budget | LAST),
         Run("lm", small, budget, [*PAPER_DECODERS, "beam:50", "beam:50+mmi --backward_model={lm-backward}"]),
-        Run("lm-backward", small, budget | {"data.direction": "backward"}, decoders=[]),
+        *grid({"lm-last": small}, LAMBDAS, budget | LAST),
+        Run("lm-backward", small, {"data.direction": "backward", "train.epochs": 1}, decoders=[]),
+        Run("pretrain", "pretrain_en:small", {"data.vocab_size": 12_244}, seeds=[0]),
         Run("biglm", "dailydialog:bigsmall", budget | {"init_from": "{pretrain}"}, searches),
-        Run("seq2seq", "dailydialog:seq2seq_small", paired, searches),
-        Run("mmi", "dailydialog:mmi_small", paired, [*searches, "beam:50+mmi"]),
-        *(Run(name, f"dailydialog:{name}_small", budget, searches) for name in ("cvae", "hred", "vhred", "vhcr")),
+        Run("mmi", "dailydialog:mmi_small", decoders=[*searches, "beam:50+mmi"]),
+        *(
+            Run(name, f"dailydialog:{name}_small", decoders=searches)
+            for name in ("seq2seq", "cvae", "hred", "vhred", "vhcr")
+        ),
     ]
 
 

@@ -83,14 +83,14 @@ def _in_chunks(table: Array, rows: tuple[Array, Array, Array], smoothing: float,
             wanted = (1 - smoothing) * jax.nn.one_hot(target, len(table)) + smoothing / vocab
             errors = jnp.where(is_token, jnp.exp(logits - log_sum[:, None]) - wanted, 0)
             logits_grad = (errors * weight[:, None]).astype(table.dtype)
-            table_grad += dot_over_rows(logits_grad, x)
+            table_grad += dot_over_rows(x, logits_grad)  # transposed, so that it is turned only once
             hidden_grad = hidden_grad.at[places].set(dot(logits_grad, table), mode="drop")
         return total + jnp.sum(losses * weight), table_grad, nll.at[places].set(chunk_nll, mode="drop"), hidden_grad
 
-    table_grad, hidden_grad = (jnp.zeros(table.shape), jnp.zeros(hidden.shape)) if with_grads else (None, None)
+    table_grad, hidden_grad = (jnp.zeros(table.shape[::-1]), jnp.zeros(hidden.shape)) if with_grads else (None, None)
     chunks = (jnp.count_nonzero(weights) + chunk - 1) // chunk
     start = (jnp.zeros(()), table_grad, jnp.zeros(size), hidden_grad)
     total, table_grad, nll, hidden_grad = jax.lax.fori_loop(0, chunks, add_chunk, start)
     if with_grads:
-        table_grad, hidden_grad = table_grad[:vocab], hidden_grad.reshape(shape)
+        table_grad, hidden_grad = table_grad.T[:vocab], hidden_grad.reshape(shape)
     return (total, table_grad), (nll.reshape(shape[:-1]), hidden_grad)
