@@ -84,6 +84,18 @@ def test_embedding_measures_equal_their_definitions(tmp_path, succeeds, heading)
     assert "3 of 5 different words" in result.err
 
 
+def test_embedding_measures_equal_nlg_evals(tmp_path, succeeds):
+    """The values are what the arithmetic of Maluuba's nlg-eval (commit 12829a2) gives for these words and vectors."""
+    vectors = {word: np.sin(np.arange(1, 7) * size * size) * size for size, word in enumerate("abcdefgh", 1)}
+    (tmp_path / "vectors").write_text("".join(f"{word} {' '.join(map(str, each))}\n" for word, each in vectors.items()))
+    (tmp_path / "more").write_text("g a\ne f g h\nb h c")
+    flags = [*columns(tmp_path, hyp="a b c\nd\nh h e a", ref="c d e f\na b\ng"), f"--ref={tmp_path / 'more'}"]
+    flags += ["--unit=word", "--measures=embedding", f"--vectors={tmp_path / 'vectors'}", "--json"]
+    scores = json.loads(succeeds("score", *flags).out)
+    ours = [scores[f"emb_{name}"] for name in ("average", "extrema", "greedy")]
+    assert ours == pytest.approx([33.0789, 31.3581, 38.1519], abs=1e-4)
+
+
 def test_what_a_measure_lacks_is_named(tmp_path, refusal, monkeypatch):
     flags = ["score", *columns(tmp_path, hyp="cat", ref="dog"), "--unit=word"]
     assert "did you mean chrf" in refusal(*flags, "--measures=chrff")
@@ -100,7 +112,7 @@ def test_what_a_measure_lacks_is_named(tmp_path, refusal, monkeypatch):
 
 
 @pytest.mark.skipif(not Path("/usr/share/wordnet/index.sense").exists(), reason="needs wordnet-sense-index (Debian)")
-def test_meteor_matches_stems_and_synonyms_as_its_formula_says(tmp_path, monkeypatch):
+def test_meteor_matches_stems_and_synonyms_and_gives_the_published_value(tmp_path, monkeypatch):
     folder = shutil.copytree("/usr/share/wordnet", tmp_path / "corpora/wordnet")
     (folder / "lexnames").write_text("".join(f"{number} file{number} 0\n" for number in range(45)))  # Debian has none
     monkeypatch.setattr(nltk.data, "path", [str(tmp_path)])
@@ -108,6 +120,13 @@ def test_meteor_matches_stems_and_synonyms_as_its_formula_says(tmp_path, monkeyp
     expected = 10 * 1 * (5 / 6) / (5 / 6 + 9 * 1) * (1 - 0.5 * (2 / 5) ** 3)
     scores = score(["she washes her auto today", ""], [["she washed her old car today"]] * 2, "word", "meteor")
     assert scores["meteor"] == pytest.approx(100 * expected / 2)
+    # The example in NLTK's documentation of meteor_score, which prints 0.6944.
+    reply = "It is a guide to action which ensures that the military always obeys the commands of the party"
+    references = [
+        "It is the practical guide for the army always to heed the directions of the party",
+        "It is a guide to action that ensures that the military will forever heed Party commands",
+    ]
+    assert score([reply], [references], "word", "meteor")["meteor"] == pytest.approx(69.44, abs=0.005)
 
 
 def test_the_interval_of_a_mean_is_scipys_and_copies_of_a_turn_do_not_narrow_it():
@@ -147,6 +166,19 @@ def test_the_paired_test_agrees_with_students_and_counts_the_spread_of_seeds():
     assert 0.01 < student.pvalue < 0.05 and math.isclose(test["p"], student.pvalue, abs_tol=0.02)
     assert paired_test(rows(first), rows(first), sizes)["b1"]["p"] == 1
     assert paired_test(rows(first - 3, first + 3), rows(second), sizes)["b1"]["p"] > 0.3
+
+
+def test_where_only_seeds_differ_the_intervals_are_students_and_welchs():
+    first, second, sizes = np.array([40, 42, 47]), np.array([37, 40, 43.5]), np.ones(5)
+    ours, theirs = ([{"b1": mean(np.full(5, each), np.arange(5))} for each in side] for side in (first, second))
+    welch, paired = stats.ttest_ind(first, second, equal_var=False), stats.ttest_rel(first, second)
+    for same_runs, expected in ((False, welch), (True, paired)):
+        test = paired_test(ours, theirs, sizes, same_runs)["b1"]
+        assert test["interval"] == pytest.approx(expected.confidence_interval(), abs=0.1)
+        assert test["p"] == pytest.approx(expected.pvalue, abs=0.005)
+    for count in (2, 3):
+        expected = stats.ttest_1samp(first[:count], 0).confidence_interval()
+        assert summarise(ours[:count], sizes)["intervals"]["b1"] == pytest.approx(expected, abs=0.3)
 
 
 def test_help_imports_nothing_heavy_and_score_only_numpy(tmp_path):

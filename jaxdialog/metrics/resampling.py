@@ -41,12 +41,26 @@ def _shifts(deviations: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     return (sums[:, :-1] / sums[:, -1:]).reshape(RESAMPLES, *deviations.shape[:-1])
 
 
-def _resampled(seeds: Sequence[Row], keys: Sequence[str], sizes: np.ndarray, side: int = 0) -> np.ndarray:
-    """The mean over seeds, [resamples, keys]. Seeds are resampled too, and apart for each side of a comparison."""
-    values = np.array([[row[key].value for key in keys] for row in seeds])
-    shifted = values + _shifts(np.array([[row[key].deviations for key in keys] for row in seeds]), sizes)
-    chosen = np.random.default_rng([1, side]).integers(len(seeds), size=(RESAMPLES, len(seeds), 1))
-    return np.take_along_axis(shifted, chosen, axis=1).mean(axis=1)
+def _values(seeds: Sequence[Row], keys: Sequence[str]) -> np.ndarray:
+    return np.array([[row[key].value for key in keys] for row in seeds])
+
+
+def _resampled(seeds: Sequence[Row], keys: Sequence[str], sizes: np.ndarray) -> np.ndarray:
+    """The mean over seeds, [resamples, keys]."""
+    deviations = np.array([[row[key].deviations for key in keys] for row in seeds], np.float32).mean(axis=0)
+    return _values(seeds, keys).mean(axis=0) + _shifts(deviations, sizes)
+
+
+def _seed_shifts(*sides: np.ndarray) -> np.ndarray | float:
+    """Each side's [seeds, keys] to [resamples, keys], by Welch's t: a few seeds, resampled, never leave their range."""
+    if not (spreads := [(each.var(axis=0, ddof=1) / len(each), len(each) - 1) for each in sides if len(each) > 1]):
+        return 0
+    from scipy.special import stdtrit
+
+    variance = sum(part for part, _ in spreads)
+    degrees = variance**2 / np.maximum(sum(part**2 / free for part, free in spreads), 1e-300)
+    levels = (np.random.default_rng(1).permutation(RESAMPLES)[:, None] + 0.5) / RESAMPLES
+    return stdtrit(np.maximum(degrees, 1), levels) * np.sqrt(variance)
 
 
 def _shared_keys(rows: Sequence[Row]) -> list[str]:
@@ -62,15 +76,23 @@ def summarise(seeds: Sequence[Row], sizes: np.ndarray) -> dict:
     keys = _shared_keys(seeds)
     lowest = [-100 if key.startswith("emb_") else 0 for key in keys]
     highest = [np.inf if key == "length" else 100 for key in keys]
-    ends = np.quantile(_resampled(seeds, keys, sizes), _ENDS, axis=0).clip(lowest, highest).round(4).T.tolist()
+    drawn = _resampled(seeds, keys, sizes) + _seed_shifts(_values(seeds, keys))
+    ends = np.quantile(drawn, _ENDS, axis=0).clip(lowest, highest).round(4).T.tolist()
     intervals = dict(zip(keys, ends, strict=True)) if len(sizes) > 1 else {}
     return {key: _mean_value(seeds, key) for key in keys} | {"intervals": intervals}
 
 
-def paired_test(first: Sequence[Row], second: Sequence[Row], sizes: np.ndarray) -> dict[str, dict]:
-    """First minus second, on the same resampled dialogues. p is two-sided, and at least 2 / (RESAMPLES + 1)."""
+def paired_test(
+    first: Sequence[Row], second: Sequence[Row], sizes: np.ndarray, same_runs: bool = False
+) -> dict[str, dict]:
+    """First minus second, on the same resampled dialogues. p is two-sided, and at least 2 / (RESAMPLES + 1).
+
+    Two decoders of the `same_runs` are paired by seed too.
+    """
     keys, results = _shared_keys([*first, *second]), {}
-    differences = _resampled(first, keys, sizes) - _resampled(second, keys, sizes, side=1)
+    differences = _resampled(first, keys, sizes) - _resampled(second, keys, sizes)
+    one, other = _values(first, keys), _values(second, keys)
+    differences += _seed_shifts(one - other) if same_runs else _seed_shifts(one, other)
     for key, drawn in zip(keys, differences.round(4).T, strict=True):  # rounded, so that a tie is one
         ours, theirs = _mean_value(first, key), _mean_value(second, key)
         results[key] = {
