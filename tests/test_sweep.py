@@ -65,6 +65,9 @@ def test_a_sweep_does_only_what_is_left(sweep, tmp_path, succeeds, command, monk
     assert list(Kept(tuned).replies()[0]["replies"]) == ["greedy", "greedy min_tokens=2"]
     assert "f1" in Kept(tuned).scores()["all"].rows["greedy"]
 
+    succeeds("evaluate", f"--model={tuned}", "--keep")  # which replaces the greedy row with one that has no F1
+    assert run(*more) == (0, [("evaluate", "--decoder=greedy")]) and started == planned[2:]
+
     assert run("--set=tuned:optimizer.learning_rate=0.02") == (1, [("train",)])  # which refuses
     Kept(tuned).file().unlink()
     assert printed(succeeds(*flags, "--print")) == planned[2:]
@@ -107,6 +110,21 @@ def test_a_signal_reaches_the_children_and_nothing_counts_as_done(sweep, command
     assert len(printed(succeeds(*flags, "--print"))) == 2
 
 
+def test_a_run_that_stopped_half_way_remembers_what_it_started_from(sweep, tmp_path, command, monkeypatch):
+    def start(arguments, file):
+        (folder := tmp_path / "out" / file.stem.replace("-", "/")).mkdir(parents=True)
+        (folder / "metrics.jsonl").write_text("{}\n")
+        file.parent.mkdir(exist_ok=True)
+        file.touch()
+        return SimpleNamespace(poll=lambda: int("tuned" in file.name))
+
+    monkeypatch.setattr(runner, "_start", start)
+    flags = sweep("[Run('base', C, T, []), Run('tuned', C, T | {'init_from': '{base}'}, [])]")
+    assert "1 finished, 1 failed" in command(*flags).err and len(printed(command(*flags, "--print"))) == 1
+    (tmp_path / "out/base/seed0/metrics.jsonl").write_text("{}\n{}\n")
+    assert "has changed since" in command(*flags, "--print").err
+
+
 def test_the_grid_has_every_choice_and_flags_reach_every_run_but_pretraining_keeps_its_text(sweep, succeeds):
     grid = "grid({'lm': C}, {'loss.context_weight': [0, 0.5]}, {'init_from': '{pre}', 'train.epochs': 2})"
     flags = sweep(f"[Run('pre', 'pretrain_en:small', seeds=[3]), *{grid}]")
@@ -126,6 +144,10 @@ def test_the_grid_has_every_choice_and_flags_reach_every_run_but_pretraining_kee
         ("[Run('a', C, {'model.layer': 1})]", "--jobs=1", "a: There is no config key model.layer"),
         ("[Run('a', C, {}, ['beam:x'])]", "--jobs=1", "no decoder 'beam:x'"),
         ("[Run('a', C, {}, ['topk:5 --bestof=2'])]", "--jobs=1", "--bestof"),
+        ("[Run('a', C)]", "--decoder=beam:5+mmi", "needs a backward model"),
+        ("[Run('a', C)]", "--decoder=greedy --split=valid", "take --split=valid out"),
+        ("[Run('a', C)]", "--decoder=greedy --blocked_words=it's", "quotation open"),
+        ("[Run('a', C, {}, ['greedy', 'beam:2 --checkpoint=latest'])]", "--jobs=1", "one --checkpoint"),
         ("[Run('a', C, {'init_from': '{b}'})]", "--jobs=1", "{b} is not a run"),
         ("[Run('a', C, {'init_from': '{a}'})]", "--jobs=1", "needs itself"),
         ("[Run('a', C), Run('a', C)]", "--jobs=1", "its own name"),

@@ -12,6 +12,7 @@ from jaxdialog.cli import flags as shared_flags
 from jaxdialog.cli.config_files import load_config, locate
 from jaxdialog.config import parse_value
 from jaxdialog.console import log
+from jaxdialog.decoding.options import Options
 from jaxdialog.errors import UserError
 from jaxdialog.study.design import Run, Study
 
@@ -68,7 +69,7 @@ class _EvaluateParser(argparse.ArgumentParser):
 
 
 def run(flags: argparse.Namespace) -> None:
-    from jaxdialog.study import kept, plan, runner
+    from jaxdialog.study import plan, runner
 
     if flags.jobs < 1:
         raise UserError(f"--jobs must be at least 1, not {flags.jobs}.")
@@ -77,12 +78,12 @@ def run(flags: argparse.Namespace) -> None:
     workdir, parser = flags.workdir or Path("runs") / name, _EvaluateParser(allow_abbrev=False)
     evaluate.add_flags(parser)
 
-    def row_label(arguments: list[str]) -> str:
+    def parse_options(arguments: list[str]) -> Options:
         parsed = parser.parse_args(["--model=RUN", *arguments])
         tables.scorer(parsed)
         if len(options := evaluate.decoding_options(parsed)) != 1:
             raise UserError("give each decoder by itself.")
-        return kept.label(options[0])
+        return options[0]
 
     pieces = plan.Planner(
         study=study,
@@ -92,7 +93,7 @@ def run(flags: argparse.Namespace) -> None:
         split=flags.split,
         turns=flags.turns,
         load_config=lambda file, settings: load_config(file, settings).config,
-        row_label=row_label,
+        parse_options=parse_options,
     ).pieces(flags.only)
     if flags.print:
         print("".join(f"{line}\n" for line in runner.commands(pieces)), end="")

@@ -11,12 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from jaxdialog.config import Config
+from jaxdialog.decoding.options import Options
 from jaxdialog.errors import UserError, suggestion
 from jaxdialog.storage.files import read_json, write_json
 from jaxdialog.study.design import Run, Study
-from jaxdialog.study.kept import Kept, by_label
+from jaxdialog.study.kept import Kept, by_label, label
 
 _REFERENCE = re.compile(r"\{([\w.-]+)\}")
+_NOT_PER_DECODER = ("--model", "--split", "--turns", "--config")  # its rows would go to another file, or to none
 
 
 def _digest(*values: Any) -> str:
@@ -59,8 +61,11 @@ class Training:
             raise UserError(f"it started from {self.needs[0].name}, which has changed since; remove {self.folder}.")
         return None if saved.get("train") == now["train"] and not afresh else self.arguments
 
-    def finish(self) -> None:
-        self.stamp(self._stamps())
+    def end(self, worked: bool) -> None:
+        if worked:
+            self.stamp(self._stamps())
+        elif self.state:  # it will resume, from what it started from
+            self.stamp({"start": self._stamps()["start"]})
 
 
 @dataclass(eq=False)
@@ -77,22 +82,24 @@ class Evaluation:
     after: Sequence["Piece"] = ()  # to wait for, whether they work or not
 
     def _stamps(self) -> dict[str, str]:
-        data = self.run.config.data
-        digest = _digest(self.written, data.unit, data.references, [each.state for each in self.needs])
-        return {f"{self.kept.file().stem} {label}": digest for label in self.labels.values()}
+        """Of each row as it stands too, since another command may have replaced it."""
+        data, summary = self.run.config.data, self.kept.summary()
+        given = self.written, data.unit, data.references, [each.state for each in self.needs], summary.get("step")
+        rows = by_label(summary) if summary else {}
+        return {f"{self.kept.file().stem} {name}": _digest(given, rows.get(name)) for name in self.labels.values()}
 
     def command(self, afresh: bool = False) -> list[str] | None:
-        saved, summary = self.run.stamps(), self.kept.summary()
-        rows = by_label(summary) if summary and not afresh else {}
+        saved = {} if afresh else self.run.stamps()
         missing = [
             f"--decoder={decoder}"
-            for (decoder, label), (key, digest) in zip(self.labels.items(), self._stamps().items(), strict=True)
-            if label not in rows or saved.get(key) != digest
+            for decoder, (key, digest) in zip(self.labels, self._stamps().items(), strict=True)
+            if saved.get(key) != digest
         ]
         return ["evaluate", f"--model={self.run.folder}", *missing, *self.flags, "--keep"] if missing else None
 
-    def finish(self) -> None:
-        self.run.stamp(self._stamps())
+    def end(self, worked: bool) -> None:
+        if worked:
+            self.run.stamp(self._stamps())
 
 
 Piece = Training | Evaluation
@@ -107,7 +114,7 @@ class Planner:
     split: str
     turns: str
     load_config: Callable[[str, Mapping[str, Any]], Config]
-    row_label: Callable[[list[str]], str]  # of evaluate's flags for one decoder, which it checks
+    parse_options: Callable[[list[str]], Options]  # from evaluate's flags for one decoder, which it checks
     _trainings: dict[str, Training | None] = field(default_factory=dict)
     _pieces: list[Piece] = field(default_factory=list)
 
@@ -179,23 +186,41 @@ class Planner:
             return
         groups: dict[tuple[str, ...], list[str]] = {}
         for line in self.study.decoders if run.decoders is None else run.decoders:
-            decoder, *flags = shlex.split(line) or [""]
+            try:
+                decoder, *flags = shlex.split(line) or [""]
+            except ValueError:
+                raise UserError(f"{run.name}: the decoder {line} leaves a quotation open; close it.") from None
+            if refused := [flag for flag in flags if flag.startswith(_NOT_PER_DECODER)]:
+                raise UserError(
+                    f"{run.name}: the sweep chooses what to evaluate; take {refused[0]} out of its decoder."
+                )
             groups.setdefault(tuple(flags), []).append(decoder)
+        if len({tuple(flag for flag in each if flag.startswith("--checkpoint")) for each in groups}) > 1:
+            raise UserError(f"{run.name}: a run keeps one checkpoint's rows; give all its decoders one --checkpoint.")
         kept, earlier = Kept(training.folder, self.split, self.turns), list[Evaluation]()
         shared = [f"--split={self.split}", f"--turns={self.turns}", f"--measures={self.study.measures}"]
         for own, decoders in groups.items():
             written, needs = [*shared, *own], [training]
             try:
                 flags = [self._expanded(flag, training.config.seed, needs) for flag in written]
-                labels = {decoder: self.row_label([f"--decoder={decoder}", *flags]) for decoder in decoders}
+                labels = {decoder: self._label(training, [f"--decoder={decoder}", *flags]) for decoder in decoders}
             except UserError as error:
                 raise UserError(f"{run.name}: {error}") from None
-            if twice := [label for each in earlier for label in each.labels.values() if label in labels.values()]:
+            if twice := [row for each in earlier for row in each.labels.values() if row in labels.values()]:
                 raise UserError(f"{run.name}: two decoders would both be the row {twice[0]}; remove one.")
             name = f"{training.name} {kept.file().stem}" + (f" {len(earlier) + 1}" if earlier else "")
             # One at a time, since they add to the same files.
             earlier.append(Evaluation(name, training, kept, flags, written, labels, needs, tuple(earlier)))
             self._pieces.append(earlier[-1])
+
+    def _label(self, training: Training, flags: list[str]) -> str:
+        options = self.parse_options(flags)
+        if options.ranker == "mmi" and not options.backward_model and training.config.model.family != "mmi":
+            raise UserError(
+                f"{label(options)} needs a backward model; add --backward_model={{NAME}} to that decoder, "
+                "naming a run with data.direction=backward."
+            )
+        return label(options)
 
     def _check_runs(self) -> None:
         runs, names = [each for each in self._trainings.values() if each], dict[Config, str]()

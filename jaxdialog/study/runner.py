@@ -64,8 +64,8 @@ def run(pieces: Sequence[Piece], jobs: int, logs: Path) -> Counter[str]:
             if (status := child.poll()) is None:
                 continue
             del running[piece]
+            piece.end(worked=status == 0)
             if status == 0:
-                piece.finish()
                 settle(piece, FINISHED, f" in {time.monotonic() - started:,.0f} s")
             elif not stopping:
                 last_line = log_file(piece).read_text("utf-8", "replace").strip().rpartition("\n")[2]
