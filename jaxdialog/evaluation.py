@@ -114,6 +114,9 @@ def measure(
     with_perplexity: bool = True,
 ) -> Report:
     data, store = loaded.config.data, stores[split]
+    if responder := Responder(loaded) if options and not data.is_documents else None:
+        for each in options:
+            responder.check(each)
     numbered = _numbered_examples(store, turns, data.references)
     chosen = [example for _, example in numbered]
     summary: dict[str, Any] = {
@@ -135,10 +138,9 @@ def measure(
     summary["unseen"] = counted | unseen | {"rows": [], "floors": []}
     constant = CONSTANT_REPLIES.get(data.format, known.commonest_reply)
     report = Report(summary, chosen, [], {}, is_unseen, constant)
-    if not options:
+    if not responder:
         return report
 
-    responder = Responder(loaded)
     report.decoded.extend(decode(responder, chosen, each) for each in options)
     summary["settings"] = {each.decoder.name: _settings(each, loaded) for each in options}
     texts = {each.options.decoder.name: [reply.text for reply in each.replies] for each in report.decoded}

@@ -4,6 +4,7 @@ import json
 import math
 import shutil
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from support import DIALOGUES, Letters, letter_store, write_splits
@@ -86,12 +87,19 @@ def test_a_bound_is_marked_and_only_the_leader_prints_or_writes(learnt_run, tmp_
     assert not (run / "evaluation").exists() and not (tmp_path / "out").exists()
 
 
+def test_what_cannot_be_decoded_or_kept_is_refused_before_any_measuring(learnt_run, refusal, monkeypatch):
+    monkeypatch.setattr(evaluation, "likelihoods", mock.Mock(side_effect=AssertionError))
+    flags = ["evaluate", f"--model={learnt_run}", "--decoder=greedy"]
+    assert "needs a backward model" in refusal(*flags, "--decoder=beam:2+mmi")
+    assert "within its own limits" in refusal(*flags, "--keep", "--config.data.max_turns=1")
+
+
 def test_the_floors_on_dailydialog_are_those_of_the_authors_script(corpora, monkeypatch):
     config = Config().replace(
         {"data.path": str(corpora / "dailydialog"), "data.format": "dailydialog", "data.unit": "word"}
     )
     stores = Corpus(config.data).stores(SentencePiece.train(["abcdefghijklmnopqrstuvwxyz ."], "char", 300))
-    monkeypatch.setattr(evaluation, "Responder", lambda loaded: None)
+    monkeypatch.setattr(evaluation, "Responder", mock.Mock())
     silent = [Reply("", 0, 0, True)] * 1000
     monkeypatch.setattr(evaluation, "decode", lambda _, chosen, options: evaluation.Decoded(options, silent))
     loaded = SimpleNamespace(config=config, step=0, model=SimpleNamespace(dtype="float32"))

@@ -4,10 +4,15 @@ import csv
 import dataclasses
 import io
 import json
+import os
 import re
 import shutil
+import subprocess
+import sys
 from types import SimpleNamespace
+from unittest import mock
 
+import fake_bucket
 import pytest
 from markdown_it import MarkdownIt
 from playwright.sync_api import sync_playwright
@@ -23,7 +28,7 @@ from jaxdialog.study import paper_rows
 from jaxdialog.study.kept import Kept
 from jaxdialog.types import Dialogue
 
-MARKUP = r"=1+1 | <img src=x onerror=alert(1)> **b** _i_ [l](x) `c` &amp; \input{x} 100% $x^2$ #1 ~"
+MARKUP = r"=1+1 | <img src=x onerror=alert(1)> **b** _i_ [l](x) `c` &amp; \input{x} 100% $x^2$ #1 ~ --"
 TEST = [Dialogue((f"question {number}", f"the answer is {number}")) for number in range(20)]
 
 
@@ -36,7 +41,7 @@ def keep(folder, right, decoders=("greedy", "topk:5"), settings=None, step=9, me
     write_lines(folder / "metrics.jsonl", [{"step": n, "reply_nll": 5 - n, "valid_ppl": 90 - 40 * n} for n in range(3)])
     likelihood = {"ppl": 30.0 - right, "bits_per_byte": 1.0, "reply_tokens": 9, "ppl_is_bound": False}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(evaluation, "Responder", lambda loaded: None)
+        patch.setattr(evaluation, "Responder", mock.Mock())
         patch.setattr(evaluation, "decode", lambda _, chosen, options: evaluation.Decoded(options, replies))
         patch.setattr(evaluation, "likelihoods", lambda *_: (likelihood, {}))
         report = evaluation.measure(
@@ -70,7 +75,8 @@ def test_seeds_are_averaged_and_the_papers_rows_and_the_floors_stand_beside_ours
         ("unseen", "floor", "", "", 0),
         ("unseen", "floor", "", "", 0),
     ]
-    assert 50 < float(rows[0]["bleu_low"]) < 62 and 88 < float(rows[0]["bleu_high"]) <= 100  # 75 ± 2 × 9.4
+    # Two seeds, 70 and 80, give 75 ± 12.7 × 5 by themselves, and the dialogues add a little.
+    assert 0 < float(rows[0]["bleu_low"]) < 15 and float(rows[0]["bleu_high"]) == 100
     text = succeeds("report", study).out
     assert "15.00 (14.00–16.00)" in text and "Piji Li" in text and "question" not in text
 
@@ -95,7 +101,13 @@ def test_compare_pairs_examples_without_the_replies(study, succeeds):
     assert not any(b"answer" in file.read_bytes() for file in study.rglob("*") if file.is_file())
     result = json.loads(succeeds("compare", study / "good", study / "poor", "--json").out)
     assert result["first"]["seeds"] == 2 and result["unseen"]["examples"] == 15
-    assert result["all"]["measures"]["bleu"]["difference"] == 50 and result["all"]["measures"]["bleu"]["p"] < 0.01
+    assert (
+        result["all"]["measures"]["bleu"]["difference"] == 50 and 0.05 < result["all"]["measures"]["bleu"]["p"] < 0.09
+    )
+    one = json.loads(succeeds("compare", study / "good/seed0", study / "poor", "--json").out)
+    assert one["all"]["measures"]["bleu"]["p"] < 0.01  # of these two models, where above t is 10 with one degree
+    decoders = json.loads(succeeds("compare", study / "good", "--against=topk:5", "--json").out)
+    assert decoders["all"]["measures"]["bleu"]["interval"] == [0, 0]  # the same replies, seed by seed
     same = json.loads(succeeds("compare", study / "poor", "--against=lookup", "--json").out)["all"]["measures"]["bleu"]
     assert (same["interval"], same["p"]) == ([0, 0], 1)  # right on the same five, though each alone is 25 ± 20
     assert "+50.00" in succeeds("compare", study / "good", study / "poor").out
@@ -111,6 +123,42 @@ def test_kept_rows_add_up_until_the_checkpoint_changes(tmp_path):
     assert Kept(keep(tmp_path, 0, [])).summary()["rows"] == summary["rows"]
     kept = Kept(keep(tmp_path, 7, ["topk:5"], step=10))
     assert list(kept.summary()["settings"]) == list(kept.replies()[0]["replies"]) == ["topk:5"]
+    kept.file().unlink()
+    assert list(Kept(keep(tmp_path, 7, ["greedy"], step=11)).replies()[0]["replies"]) == ["greedy"]
+
+
+def test_a_backward_run_stands_apart_from_the_others_and_from_the_paper(study, succeeds):
+    keep(study / "back", 5, settings={"data.direction": "backward", "data.unit": "char"})
+    rows = json.loads(succeeds("report", study, "--json").out)["rows"]
+    assert {row["run"] for row in rows if row["corpus"] == "dailydialog-backward"} == {"back", "floor"}
+    assert {row["corpus"] for row in rows if row["run"] == "good"} == {"dailydialog"}
+    assert "the turn before a reply" in succeeds("report", study).out
+
+
+def test_results_are_reported_without_the_data_and_while_a_line_is_half_written(study, tmp_path, succeeds):
+    before = succeeds("report", study, "--json").out
+    for place, file in enumerate(study.rglob("config.json")):
+        config = json.loads(file.read_text())
+        config["data"]["path"] = f"/nowhere/{place}"
+        file.write_text(json.dumps(config))
+        with file.with_name("metrics.jsonl").open("a") as stream:
+            stream.write('{"step": 3, "repl')
+    assert succeeds("report", study, "--json").out == before
+    succeeds("report", study, f"--output={tmp_path / 'out'}")
+
+
+def test_runs_in_a_bucket_are_reported_and_compared_as_on_a_disk(study, tmp_path, succeeds):
+    """In a process of its own, since Google's clients read their settings on import."""
+    commands = [["report", "{}", "--format=markdown", "--replies=1"], ["compare", "{}/good", "{}/poor"]]
+    expected = "".join(succeeds(*(word.format(study) for word in each)).out for each in commands)
+    address = f"gs://{fake_bucket.BUCKET}/study"
+    program = f"from jaxdialog import cli\nfor each in {commands}: cli.main([w.format({address!r}) for w in each])"
+    with fake_bucket.serving() as bucket:
+        for file in study.rglob("*.*"):
+            bucket.put(file.relative_to(tmp_path).as_posix(), file.read_bytes())
+        environment = os.environ | bucket.environment(tmp_path)
+        done = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, encoding="utf-8")
+    assert done.stdout == expected.replace(str(study), address), done.stderr
 
 
 def test_mistakes_are_named(study, tmp_path, refusal, learnt_run):
@@ -126,6 +174,8 @@ def test_mistakes_are_named(study, tmp_path, refusal, learnt_run):
     assert "--keep is for" in refusal("evaluate", f"--model={learnt_run}", "--keep", "--config=demo")
     Kept(study / "poor").file("scores.npz").write_bytes(b"PK")
     assert "damaged" in refusal("compare", study / "poor", "--against=lookup")
+    shutil.copytree(study / "good/seed0", study / "good-seed0")
+    assert "have the same seed" in refusal("report", study)
     shutil.copytree(study / "poor", study / "good/seed2")
     assert "differ in data.targets, loss.context_weight" in refusal("report", study)
 
@@ -145,13 +195,23 @@ def test_replies_stay_text_in_markdown_latex_and_csv_and_files_are_reproducible(
 
     reply = next(line for line in (written / "report.tex").read_text().splitlines() if "onerror" in line)
     assert reply.count(" & ") == 2 and r"\textbackslash{}input\{x\} 100\% \$x\textasciicircum{}2\$ \#1" in reply
-    assert not re.search(r"(?<!\\)[%$#_~^<>]", reply)
+    assert "-{}-" in reply and not re.search(r"(?<!\\)[%$#_~^<>]", reply)
     with (written / "replies.csv").open(newline="") as stream:
         assert f"'{MARKUP}" in [row["Text"] for row in csv.DictReader(stream)]
 
     before = {file.name: file.read_bytes() for file in written.iterdir()}
     succeeds("report", study, f"--output={written}", "--replies=20")
     assert {file.name: file.read_bytes() for file in written.iterdir()} == before
+    assert "corpus is in replies.csv." in succeeds("report", study, f"--output={written}", "--replies=0").err
+    assert [file.name for file in written.iterdir() if b"question" in file.read_bytes()] == ["replies.csv"]
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs texlive-latex-recommended (Debian)")
+def test_the_latex_compiles_and_fits_the_page_that_it_asks_for(written):
+    preamble = (written / "report.tex").read_text().partition("\n\n")[0].replace("% ", "").partition("\n")[2]
+    (written / "main.tex").write_text(preamble + r"\begin{document}\input{report}\end{document}")
+    done = subprocess.run(["pdflatex", "-halt-on-error", "main"], cwd=written, capture_output=True, input=b"")
+    assert done.returncode == 0 and b"Overfull" not in done.stdout, done.stdout.decode()
 
 
 @pytest.mark.skipif(not CHROMIUM, reason="chromium is not on PATH")

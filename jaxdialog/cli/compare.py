@@ -3,6 +3,7 @@
 import argparse
 import json
 
+from jaxdialog import paths
 from jaxdialog.cli import flags as shared_flags
 from jaxdialog.cli.output import print_cells
 from jaxdialog.cli.tables import add_evaluation
@@ -11,8 +12,8 @@ from jaxdialog.metrics.columns import TITLES
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("first", type=shared_flags.path, metavar="RUN", help="a run folder, or a folder of its seeds")
-    parser.add_argument("second", type=shared_flags.path, metavar="OTHER", nargs="?", help="default: the same run")
+    parser.add_argument("first", type=paths.locate, metavar="RUN", help="a run folder, or a folder of its seeds")
+    parser.add_argument("second", type=paths.locate, metavar="OTHER", nargs="?", help="default: the same run")
     parser.add_argument("--decoder", help="the row to compare (default: the first that both have)")
     parser.add_argument("--against", metavar="DECODER", help="the other's row, if it differs; also lookup or constant")
     add_evaluation(parser)

@@ -6,6 +6,7 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
+from jaxdialog import paths
 from jaxdialog.cli import flags as shared_flags
 from jaxdialog.cli.output import one_line, print_cells
 from jaxdialog.cli.tables import add_evaluation
@@ -21,9 +22,7 @@ PAGE_REPLIES = 10
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "runs", nargs="+", type=shared_flags.path, metavar="RUN", help="run folders, or folders of them"
-    )
+    parser.add_argument("runs", nargs="+", type=paths.locate, metavar="RUN", help="run folders, or folders of them")
     add_evaluation(parser)
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--format", choices=("markdown", "latex", "csv"), help="print this instead of plain tables")
@@ -110,3 +109,6 @@ def run(flags: argparse.Namespace) -> None:
             with replacing(flags.output / name) as stream:
                 stream.write(text.encode())
         log.info("Wrote in %s: %s.", flags.output, ", ".join(files))
+        with_text = ["report.html"] * bool(shown) + ["report.md", "report.tex"] * bool(replies)
+        if with_text := with_text + ["replies.csv"] * (flags.output / "replies.csv").exists():  # or an earlier one
+            log.info("Text of the corpus is in %s.", ", ".join(with_text))

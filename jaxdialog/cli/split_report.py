@@ -38,7 +38,7 @@ def run(
     config, turns = _with_chosen_data(source, flags), flags.turns or "last"
     if options and config.data.is_documents and (flags.decoder or flags.output or flags.turns):
         raise UserError("Documents have no replies to decode; measure them with `jaxdialog evaluate` and no --decoder.")
-    if keep and (flags.config or flags.overrides.keys() & {"data.max_context", "data.max_reply"}):
+    if keep and (flags.config or flags.overrides.keys() & {"data.max_context", "data.max_reply", "data.max_turns"}):
         raise UserError(
             "--keep is for a run folder, on its own data and within its own limits; use --json or --output."
         )

@@ -27,6 +27,7 @@ _LATEX = {character: "\\" + character for character in "&%$#_{}"} | {
     "≤": r"$\le$",
     "†": r"\dag{}",
     "–": "--",
+    "\0": "{}",
 }
 
 
@@ -51,19 +52,24 @@ def markdown(tables: Sequence[Table]) -> str:
 
 def latex(tables: Sequence[Table]) -> str:
     def escaped(text: str) -> str:
-        return _flat(text).translate(str.maketrans(_LATEX))
+        apart = re.sub(r"([-,'])(?=\1)", "\\1\0", _flat(text))  # TeX would join -- into a dash, and so on
+        return apart.translate(str.maketrans(_LATEX))
 
     def line(cells: Sequence[str]) -> str:
         return " & ".join(map(escaped, cells)) + r" \\"
 
-    lines = [r"% Needs \usepackage{booktabs,longtable}."]
+    lines = [
+        "% For a document that begins as below. Replies in Chinese need xelatex and the ctex package too.",
+        r"% \documentclass{article} \usepackage{booktabs,longtable} \usepackage[landscape,margin=1cm]{geometry}",
+    ]
     for table in tables:
         figures = len(table.columns) - table.labels
         shape = "l" * table.labels + "r" * figures if figures else "l" * (table.labels - 1) + r"p{0.5\linewidth}"
         caption = escaped(" ".join([f"{table.title}.", *table.notes]))
-        lines += ["", rf"\begin{{longtable}}{{{shape}}}", rf"\caption{{{caption}}} \\", r"\toprule"]
+        lines += ["", r"{\scriptsize\setlength{\tabcolsep}{3pt}\setlength{\LTcapwidth}{\linewidth}"]
+        lines += [rf"\begin{{longtable}}{{{shape}}}", rf"\caption{{{caption}}} \\", r"\toprule"]
         lines += [line(table.columns), r"\midrule", r"\endhead", *map(line, table.rows)]
-        lines += [r"\bottomrule", r"\end{longtable}"]
+        lines += [r"\bottomrule", r"\end{longtable}}"]
     return "\n".join(lines) + "\n"
 
 

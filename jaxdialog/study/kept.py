@@ -91,9 +91,10 @@ class Kept:
         summary, old = json.loads(json.dumps(report.summary)), self.summary()
         if old and any(old[key] != summary[key] for key in _SAME_EVALUATION):
             log.info("Replacing %s, which was of another checkpoint or of other examples.", self.file())
+            old = {}
+        if not old:  # replies that have lost their figures may be of any checkpoint
             for ending in ("json", "scores.npz", "replies.jsonl"):
                 self.file(ending).unlink(missing_ok=True)
-            old = {}
 
         scores = self.scores()
         for subset, new in report.scores.items():
@@ -127,7 +128,7 @@ class Kept:
         arrays: dict[str, Any] = {subset: each.sizes for subset, each in scores.items()}
         arrays |= {f"{subset}/{name}": named(row) for subset, each in scores.items() for name, row in each.rows.items()}
         np.savez_compressed(packed := io.BytesIO(), **arrays)
-        self._write("scores.npz", packed.getvalue())
+        write_file(self.file("scores.npz"), packed.getvalue())
 
     def _write_replies(self, report: "Report") -> None:
         lines = self.replies() or [
@@ -137,7 +138,5 @@ class Kept:
         for options, replies in report.decoded:
             for line, reply in zip(lines, replies, strict=True):
                 line.setdefault("replies", {})[label(options)] = reply.text
-        self._write("replies.jsonl", "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines).encode())
-
-    def _write(self, ending: str, content: bytes) -> None:
-        write_file(self.file(ending), content)
+        text = "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines)
+        write_file(self.file("replies.jsonl"), text.encode())

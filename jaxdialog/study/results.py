@@ -1,18 +1,19 @@
 """Reads what runs have kept. It needs config.json and evaluation/, and never a checkpoint."""
 
 import functools
+import json
 import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
 
+from jaxdialog import paths
 from jaxdialog.config import FIELDS, Config, flatten
 from jaxdialog.console import log
-from jaxdialog.data.text_files import json_lines
 from jaxdialog.errors import UserError, suggestion
 from jaxdialog.metrics.resampling import Row, paired_test, summarise
 from jaxdialog.metrics.scoring import Scores
@@ -31,6 +32,7 @@ class Run:
     def __post_init__(self) -> None:
         saved = flatten(read_json(self.kept.run / "config.json"))
         self.config, self.summary = Config().flat() | saved, self.kept.summary()
+        self.address = str(self.kept.run if paths.is_remote(self.kept.run) else self.kept.run.resolve())
 
     @functools.cached_property
     def scores(self) -> dict[str, Scores]:
@@ -42,7 +44,11 @@ class Run:
 
     def curve(self, key: str) -> list[tuple[int, float]]:
         file = self.kept.run / "metrics.jsonl"
-        lines = (line for _, line in json_lines(file)) if file.exists() else ()
+        try:  # a training may be writing the last line
+            texts = file.read_bytes().split(b"\n")[:-1] if file.exists() else []
+            lines = [json.loads(text) for text in texts if text.strip()]
+        except ValueError:
+            raise UserError(f"{file} is damaged; restore it, or remove it to report without its curve.") from None
         return [(line["step"], line[key]) for line in lines if isinstance(line, dict) and {"step", key} <= line.keys()]
 
 
@@ -65,29 +71,36 @@ class System:
                     f"{self.runs[0].kept.run} and {run.kept.run} are named as seeds of one run, "
                     f"but differ in {', '.join(different)}; rename one."
                 )
+        seeds: dict[int, Run] = {}
+        for run in self.runs:
+            if (twin := seeds.setdefault(run.config["seed"], run)) is not run:
+                raise UserError(f"{twin.kept.run} and {run.kept.run} have the same seed; leave one out, or rename it.")
+
+    @property
+    def is_backward(self) -> bool:
+        return self.config["data.direction"] == "backward"
 
     @property
     def trained_on(self) -> str:
         turns = "documents" if self.config["data.format"] == "documents" else f"{self.config['data.targets']} turns"
-        backward = self.config.get("data.direction") == "backward"
-        return turns + ", backward" * backward + ", deduplicated" * self.config["data.dedupe"]
+        return turns + ", backward" * self.is_backward + ", deduplicated" * self.config["data.dedupe"]
 
     @property
     def decoders(self) -> list[str]:
         return list(dict.fromkeys(row["decoder"] for run in self.evaluated for row in run.summary["rows"]))
 
-    def _having(self, subset: str, label: str) -> list[Run]:
+    def having(self, subset: str, label: str) -> list[Run]:
         return [run for run in self.evaluated if label in run.rows(subset)]
 
     def figures(self, subset: str, label: str) -> tuple[list[Row], np.ndarray]:
         """Each seed's, and the dialogues' sizes."""
-        scores = [run.scores[subset] for run in self._having(subset, label)]
+        scores = [run.scores[subset] for run in self.having(subset, label)]
         return [each.rows[label] for each in scores], scores[0].sizes
 
     @functools.cache  # noqa: B019 (systems live as long as the command)
     def row(self, subset: str, label: str) -> dict[str, Any]:
         """The mean over the seeds that have this row; empty if none has."""
-        if not (runs := self._having(subset, label)):
+        if not (runs := self.having(subset, label)):
             return {}
         row = runs[0].rows(subset)[label] if len(runs) == 1 else summarise(*self.figures(subset, label))
         return row | {"decoder": label, "seeds": len(runs)}
@@ -111,15 +124,15 @@ def _run_folders(folder: Path, depth: int = 3) -> Iterator[Path]:
 
 def load(folders: Sequence[Path], split: str, turns: str) -> list[System]:
     """The runs in or below these folders, in their order."""
-    groups: dict[str, dict[Path, Run]] = {}
+    groups: dict[str, dict[str, Run]] = {}
     for folder in folders:
         if not (found := list(_run_folders(folder))):
             raise UserError(f"There is no run in {folder}; give run folders, or a folder of them.")
-        for run in found:
-            whole = run.resolve()
-            groups.setdefault(_SEED_ENDING.sub("", str(whole)), {})[whole] = Run(Kept(run, split, turns))
-    root = os.path.commonpath([Path(name).parent for name in groups])
-    systems = [System(Path(name).relative_to(root).as_posix(), list(runs.values())) for name, runs in groups.items()]
+        for run in (Run(Kept(each, split, turns)) for each in found):
+            name = _SEED_ENDING.sub("", run.address).removeprefix("gs:/")  # so a bucket's name is a top folder
+            groups.setdefault(name, {})[run.address] = run
+    root = os.path.commonpath([PurePath(name).parent for name in groups])
+    systems = [System(PurePath(name).relative_to(root).as_posix(), [*runs.values()]) for name, runs in groups.items()]
     lacking = [str(run.kept.run) for system in systems for run in system.runs if not run.summary]
     if not any(system.evaluated for system in systems):
         raise UserError(
@@ -139,7 +152,7 @@ def by_examples(systems: Sequence[System]) -> dict[str, list[System]]:
             groups.setdefault(_examples(system.summary), []).append(system)
     named: dict[str, list[System]] = {}
     for members in groups.values():
-        corpus = members[0].config["data.format"].replace("auto", "custom")
+        corpus = members[0].config["data.format"].replace("auto", "custom") + "-backward" * members[0].is_backward
         named[f"{corpus}-{len(named) + 1}" if corpus in named else corpus] = members
     return named
 
@@ -166,8 +179,10 @@ def compare(first: System, second: System, label: str | None, against: str | Non
             log.info("The two runs have different unseen examples, so only all examples are compared.")
         elif ours["examples"]:
             (rows, sizes), (others, _) = (system.figures(subset, name) for system, name in sides)
+            runs, other_runs = ([run.address for run in system.having(subset, name)] for system, name in sides)
             if len(sizes) > 1:
-                result[subset] = {"examples": ours["examples"], "measures": paired_test(rows, others, sizes)}
+                measures = paired_test(rows, others, sizes, same_runs=runs == other_runs)
+                result[subset] = {"examples": ours["examples"], "measures": measures}
     if "all" not in result:
         raise UserError("A paired test needs two dialogues or more; evaluate on more data.")
     return result

@@ -11,7 +11,7 @@ from jaxdialog.study.results import System, by_examples
 
 FLOOR, PAPER, OURS = "floor", "paper", "ours"
 NOTES = {
-    OURS: "± is half the width of a 95% bootstrap interval, over dialogues and over seeds where there are several.",
+    OURS: "± is half the width of a 95% bootstrap interval over dialogues, widened by the spread of seeds, if several.",
     FLOOR: "lookup says what first followed the last turn in train; constant always says the same.",
     PAPER: paper_rows.CREDIT,
 }
@@ -31,7 +31,9 @@ def records(systems: Sequence[System], decoders: Sequence[str], with_paper: bool
     """Every row of figures: each of ours followed by the paper's nearest, and at the end of a table its floors."""
     for corpus, members in by_examples(systems).items():
         summary = members[0].summary
-        is_as_paper = with_paper and (summary["split"], summary["turns"]) == ("test", "last")
+        is_as_paper = (
+            with_paper and (summary["split"], summary["turns"]) == ("test", "last") and not members[0].is_backward
+        )
         for subset, table in kept.tables(summary).items():
             place = {"corpus": corpus, "subset": subset, "examples": table["examples"]}
             place |= {key: summary[key] for key in ("split", "turns", "unit")}
@@ -117,6 +119,9 @@ def run_table(runs: Sequence[dict[str, Any]], split: str) -> Table:
     ]
     notes = ["Perplexity is over all turns and depends on the tokenizer; bits a byte does not."]
     notes += ["≤ marks a latent model's bound."] * any(run["ppl_is_bound"] for run in runs)
+    notes += ["A backward run predicts the turn before a reply, so its figures stand alone."] * any(
+        "backward" in run["trained_on"] for run in runs
+    )
     notes += ["Brackets hold the range over seeds."] * any(len(run["seeds"]) > 1 for run in runs)
     columns = ["Run", "Trained on", "Seeds", "Step", "Perplexity", "Unseen", "Bits a byte"]
     return Table(f"Runs, {split}", columns, 2, rows, [OURS] * len(rows), notes)
