@@ -18,7 +18,7 @@ from launch.gcloud import Gcloud, GcloudError, say
 from launch.instances import Instances
 from launch.job import SENT, Job
 from launch.tpu import Slice, SliceType
-from launch.watch import Unreachable, Watch
+from launch.watch import Unreachable, Watch, patiently
 
 COMMANDS = {
     "start": "Get the hosts, run the training whose arguments follow --, and resume it until it ends.",
@@ -119,8 +119,9 @@ def _run(provider: Slice | Instances, job: Job, extras: str, flags: argparse.Nam
             remote.states(hosts, after="stop")  # the others would wait for the failed host, holding their devices
     except GcloudError as error:
         say(str(error))
-    if own_slice:
-        own_slice.delete()
+    finally:  # even if nobody reads the logs any more
+        if own_slice:
+            patiently(own_slice.delete)
     if end != "finished":
         raise UserError(end)
     say(f"The job has finished; the run is in {job.flags['--workdir']}.")
@@ -152,6 +153,8 @@ def main(arguments: Sequence[str]) -> int:
             job = Job.parse(flags.training, flags.env)
             (tpu if flags.tpu else instances).check_paths(job)
             extras = "cuda,gcs" if (flags.expect or "").startswith("gpu") else "tpu,gcs"
+            if job.cache:
+                say(f"The hosts keep tokenised data, which holds its text, in {job.cache}. It stays after the job.")
             if flags.dry_run:
                 _show_plan(provider, job, extras, flags.keep)
             else:

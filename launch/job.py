@@ -15,6 +15,7 @@ from jaxdialog.errors import UserError
 CHECKOUT = Path(__file__).resolve().parents[1]
 SENT = ("pyproject.toml", "README.md", "LICENSE", "jaxdialog", "configs", "launch/host.sh")
 REMOTE = "jaxdialog-job/code"  # where host.sh unpacks them, below the home folder
+CACHE = "jaxdialog-cache"  # at the top of the run's bucket
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,15 @@ class Job:
         file, variant = _find(match[1] if match else config), match[2] if match else ""
         shipped = file.parent == CHECKOUT / "configs"
         flags["--config"] = f"{REMOTE}/{'configs' if shipped else 'own_config'}/{file.name}{variant}"
+        if run := re.match(r"(gs://[^/]+)/*([^/]*)", flags.get("--workdir") or ""):
+            if run[2] in ("", CACHE):
+                raise UserError(f"Give the run a folder of its own, such as --workdir={run[1]}/runs/NAME.")
+            environment = [f"JAXDIALOG_CACHE={run[1]}/{CACHE}", *environment]  # the last value counts
         return cls(flags, tuple(environment), None if shipped else file)
+
+    @property
+    def cache(self) -> str | None:
+        return dict(setting.split("=", 1) for setting in self.environment).get("JAXDIALOG_CACHE")
 
     @property
     def arguments(self) -> list[str]:

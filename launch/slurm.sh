@@ -10,7 +10,7 @@
 #SBATCH --open-mode=append
 set -euo pipefail
 
-readonly max_restarts=50
+readonly max_restarts=50 max_quick_aborts=2 healthy_seconds=3600
 
 refuse() {
   echo "Error: $1" >&2
@@ -34,8 +34,11 @@ trap 'ended_by_slurm=yes' TERM
 status=0
 srun --kill-on-bad-exit=0 --wait=300 jaxdialog train "$@" || status=$?
 
-if ((status == 143)) && [[ ! $ended_by_slurm ]]; then
-  ((${SLURM_RESTART_COUNT:-0} < max_restarts)) || refuse "Requeued $max_restarts times; submit it again to go on."
+# 143 follows a save. 134 follows the loss of a host, but also a fault that would come back at every start.
+restarts=${SLURM_RESTART_COUNT:-0}
+if ((status == 143 || (status == 134 && (restarts < max_quick_aborts || SECONDS >= healthy_seconds)))) &&
+  [[ ! $ended_by_slurm ]]; then
+  ((restarts < max_restarts)) || refuse "Requeued $max_restarts times; submit it again to go on."
   scontrol requeue "$SLURM_JOB_ID"
 fi
 exit "$status"

@@ -23,6 +23,7 @@ TOOLS = ["bash", "cat", "cp", "env", "flock", "gzip", "mkdir", "rm", "setsid", "
 SLICE = ["--tpu=pod", "--zone=z"]
 TRAINING = ["--", "--config=configs/demo.py:small", "--workdir=gs://b/run"]
 START = ["start", *SLICE, "--type=v5e-16"]
+CACHE = {"JAXDIALOG_CACHE": "gs://b/jaxdialog-cache"}
 WORKERS = ["pod-0", "pod-1"]
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the hosts' side needs Linux")
@@ -185,7 +186,7 @@ def test_a_run_gets_this_checkout_and_its_arguments_as_text_and_its_slice_is_del
         home, sent = cloud.home(host), f"jaxdialog-job/code/own_config/{config.name}"
         expected = ["train", f"--config={sent}:lm12", training[2], f"--config.data.speaker={text}", "--json"]
         assert cloud.recorded(host, "arguments") == expected and (home / sent).read_text() == "# mine\n"
-        assert cloud.variables(host) == {"JAXDIALOG_CLUSTER": "tpu", "JAXDIALOG_EXPECT": "tpu:16"}
+        assert cloud.variables(host) == {"JAXDIALOG_CLUSTER": "tpu", "JAXDIALOG_EXPECT": "tpu:16"} | CACHE
         assert cloud.variables(host, "NOTE") == {"NOTE": text}
         code = home / "jaxdialog-job/code"
         environment, package = (home / "installs").read_text().splitlines()
@@ -278,6 +279,29 @@ def test_a_sigterm_or_a_reboot_restarts_all_workers_but_not_for_ever(cloud, laun
     assert cloud.starts() == sorted(WORKERS * 3) and len(cloud.calls("create")) == 1
 
 
+def test_a_lost_peer_is_restarted_but_a_job_that_keeps_aborting_is_not(cloud, launch, monkeypatch):
+    monkeypatch.setattr(watch, "MOST_ABORTS", 2)
+    monkeypatch.setattr(watch, "HEALTHY_POLLS", 2)
+
+    def abort():
+        cloud.end(134, "pod-1")
+
+    result = launch(*START, *TRAINING, events=[cloud.grant, abort, nothing, abort, abort])
+    assert result.status == 1 and "aborted 2 times in a row" in result.err
+    assert cloud.starts() == sorted(WORKERS * 3) and not cloud.state["requests"]
+
+
+def test_a_users_cache_is_used_and_a_failed_deletion_is_tried_again(cloud, launch):
+    def finish():
+        cloud.finish()
+        cloud.set(failing={"tpus queued-resources delete": "Internal error"})
+
+    events = [cloud.grant, finish, lambda: cloud.set(failing={})]
+    result = launch(*START, "--env=JAXDIALOG_CACHE=gs://c/mine", *TRAINING, events=events)
+    assert result.status == 0 and not cloud.state["requests"] and "holds its text, in gs://c/mine." in result.err
+    assert cloud.variables("pod-1")["JAXDIALOG_CACHE"] == "gs://c/mine"
+
+
 def test_a_lost_connection_never_ends_a_running_job(cloud, launch, monkeypatch):
     monkeypatch.setattr(watch, "FAILED_POLLS", 2)
 
@@ -340,7 +364,7 @@ def test_instances_are_told_their_places_resume_after_a_stop_and_are_never_delet
     assert result.status == 0 and cloud.starts() == ["a", "a", "b", "b"] and "b is TERMINATED" in result.err
     assert "a is RUNNING, b is RUNNING. Running instances are billed" in result.err
     assert cloud.variables("a")["JAXDIALOG_PROCESS_ID"] == "0"
-    assert cloud.variables("b") == {
+    assert cloud.variables("b") == CACHE | {
         "JAXDIALOG_COORDINATOR": "192.0.2.1:8482",
         "JAXDIALOG_PROCESSES": "2",
         "JAXDIALOG_PROCESS_ID": "1",
@@ -375,6 +399,7 @@ def test_a_dry_run_shows_each_generations_runtime_and_calls_nothing(cloud, launc
         (START, "after --"),
         ([*START, *TRAINING[:2]], "--workdir=gs://"),
         ([*START, *TRAINING, "--workdir=runs/a"], "--workdir=gs://"),
+        ([*START, *TRAINING, "--workdir=gs://b/"], "a folder of its own"),
         ([*START, *TRAINING, "--config=mine.py"], "no config file mine.py"),
         ([*START, *TRAINING, "--config.train.stpes=3"], "did you mean train.steps"),
         ([*START, *TRAINING, "--config.train.steps=many"], "whole number"),

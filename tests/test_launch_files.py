@@ -52,11 +52,15 @@ def test_slurm_tasks_get_the_arguments_as_text_and_expect_every_gpu(batch_job, t
         ({"STATUS": "0"}, 0, False),
         ({"STATUS": "1"}, 1, False),
         ({"STATUS": "137"}, 137, False),
+        ({"STATUS": "134", "SLURM_RESTART_COUNT": "1"}, 134, True),
+        ({"STATUS": "134", "SLURM_RESTART_COUNT": "2"}, 134, False),
+        ({"STATUS": "134", "SLURM_RESTART_COUNT": "2", "SECONDS": "3600"}, 134, True),
+        ({"STATUS": "134", "CANCEL": "yes"}, 134, False),
         ({"STATUS": "143", "CANCEL": "yes"}, 143, False),
         ({"STATUS": "143", "SLURM_RESTART_COUNT": "50"}, 1, False),
     ],
 )
-def test_slurm_requeues_only_a_job_that_saved_before_its_time_limit(batch_job, tmp_path, variables, status, requeued):
+def test_slurm_requeues_only_a_job_that_saved_or_lost_a_host(batch_job, tmp_path, variables, status, requeued):
     assert batch_job(**variables).returncode == status
     assert [file.read_text() for file in tmp_path.glob("scontrol")] == ["requeue 7\n"] * requeued
 
