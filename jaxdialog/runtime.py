@@ -61,6 +61,9 @@ def tune_process() -> None:
         for option, value in ((trim_threshold, 2**31 - 1), (mmap_max, 0), (arena_max, 1)):
             ctypes.CDLL(None).mallopt(option, value)
     cluster_start.require_expected_devices()
+    # The first collective connects the hosts, and Gloo waits only 30 s for that. So it comes before any uneven work.
+    cluster.wait_for_all()
+    cluster.gather(None)
 
 
 def _quieten_orbax() -> None:

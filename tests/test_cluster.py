@@ -1,6 +1,8 @@
 """How a process decides to join others, with `initialize` mocked; each host's rows; and utilisation."""
 
 import os
+import subprocess
+import sys
 from types import SimpleNamespace
 from unittest import mock
 
@@ -29,7 +31,8 @@ def by_slurm(gpus):
 
 
 @pytest.fixture(autouse=True)
-def initialize():
+def initialize(monkeypatch):
+    monkeypatch.setattr(cluster_start, "_jax", SimpleNamespace(make_gloo_tcp_collectives=dict))
     plain = {name: value for name, value in os.environ.items() if not name.startswith(("SLURM_", "TPU_", "CUDA_"))}
     with mock.patch.dict(os.environ, plain, clear=True), mock.patch("jax.distributed.initialize") as initialize:
         yield initialize
@@ -85,6 +88,28 @@ def test_a_wrong_start_is_one_line(initialize, refusal, tmp_path, environment, a
     os.environ.update(environment)
     initialize.side_effect = ValueError("no cluster")
     assert advice in refusal("train", *tiny_flags(tmp_path, tmp_path / "run"))
+
+
+@pytest.mark.parametrize(("host", "listens"), [("127.0.0.1", "127.0.0.1"), ("[::1]", "::1"), ("node1", None)])
+def test_gloo_stays_on_loopback_with_the_coordinator(host, listens):
+    os.environ.update(GIVEN | {"JAXDIALOG_COORDINATOR": f"{host}:9"})
+    cluster_start.start()
+    assert cluster_start._jax.make_gloo_tcp_collectives().get("hostname") == listens
+
+
+def test_bad_flags_are_refused_before_jax_is_imported():
+    commands = {
+        "model.layers": ["train", "--config=demo", "--config.model.layers=-1"],
+        "no config file": ["train", "--config=missing.py"],
+        "beem": ["evaluate", "--model=run", "--decoder=beem:5"],
+        "best_of": ["decode", "--model=run", "--split=test", "--best_of=0"],
+        "go with --split": ["decode", "--model=run", "--input=-", "--json"],
+    }
+    program = "import sys; from jaxdialog import cli\n"
+    program += f"print(*map(cli.main, {[*commands.values()]}), 'jax' in sys.modules)"
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.stdout == "1 1 1 1 1 False\n", done.stderr
+    assert all(cause in line for cause, line in zip(commands, done.stderr.splitlines(), strict=True)), done.stderr
 
 
 @pytest.mark.parametrize(("name", "joins"), [("evaluate", True), ("chat", False), ("export", False)])

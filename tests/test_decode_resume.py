@@ -9,11 +9,12 @@ import subprocess
 import sys
 import threading
 import tracemalloc
+from types import SimpleNamespace
 
 import pytest
 from support import DIALOGUES, read_lines, write_lines
 
-from jaxdialog import loading
+from jaxdialog import loading, responder
 from jaxdialog.cli import batch_job
 from jaxdialog.cli.contexts_file import checked_contexts
 from jaxdialog.cli.partial_output import PartialOutput
@@ -148,6 +149,24 @@ def test_another_job_is_refused_by_name_and_changes_nothing(interrupted, tmp_pat
     assert interrupted.kept() == before
 
 
+def test_a_backward_model_may_move_but_not_change(job, learnt_run, command, refusal, succeeds, monkeypatch):
+    loaded = loading.load_model(str(learnt_run))
+    backward = loaded._replace(config=loaded.config.replace({"data.direction": "backward"}))
+    retrained = backward._replace(params=loaded.params | {"token_table": -loaded.params["token_table"]})
+    monkeypatch.setattr(responder, "load_model", (runs := {"back": backward, "moved": backward}).get)
+    flags = [*job.flags, "--rank=mmi", "--backward_model=back"]
+    with counting_replies(interrupt_at=WINDOW):
+        assert command(*flags).status == 130
+    runs["back"] = retrained
+    assert "made with other backward weights." in refusal(*flags)
+    assert "after 4 of 10" in succeeds(*flags, "--backward_model=moved").err
+
+
+def test_the_output_is_no_file_of_the_backward_model(job, tmp_path, refusal):
+    (tmp_path / "run.json").touch()
+    assert "would overwrite" in refusal(*job.flags, f"--backward_model={tmp_path}", f"--output={tmp_path}/run.json")
+
+
 def test_damaged_replies_are_not_gone_on_with(interrupted, refusal):
     for name, good in interrupted.kept().items():
         for bad in (good[:-9], b"{}", good.replace(b'"id"', b'"ID"').replace(b'"done"', b'"DONE"')):
@@ -167,26 +186,19 @@ def test_the_partial_folder_is_never_an_input_another_jobs_or_the_users(interrup
 
 
 def test_another_host_follows_the_leader_and_writes_nothing(job, succeeds, refusal, monkeypatch):
-    def follow(*leaders_outcomes, leaders_job=None):
-        outcomes = iter(leaders_outcomes)
-        monkeypatch.setattr(
-            batch_job,
-            "cluster",
-            type(
-                "Two", (), {"is_leader": lambda: False, "gather": lambda own: [answer(own, outcomes, leaders_job), own]}
-            ),
-        )
+    def follow(*leaders_answers):
+        answers = iter(leaders_answers)
 
-    def answer(own, outcomes, leaders_job):
-        return next(outcomes) if "result" in own else own | (leaders_job or {})
+        def gather(own):
+            return [own | next(answers) if own else next(answers), own]
 
-    follow({"result": True}, {"result": [8, 0]}, {"result": None}, {"result": None})
+        monkeypatch.setattr(batch_job, "cluster", SimpleNamespace(is_leader=lambda: False, gather=gather))
+
+    follow(True, {}, [8, 0], None, None)
     with counting_replies() as ranked:
         assert succeeds(*job.flags).out == ""
     assert len(ranked) == 2 and list(job.output.parent.iterdir()) == [job.input]
-    follow({"result": True}, {"result": [0, 0]}, {"error": "The disk is full."})
-    assert "The first host has stopped: The disk is full." in refusal(*job.flags)
-    follow({"result": True}, leaders_job={"input_sha256": "0"})
+    follow(True, {"input_sha256": "0"})
     assert "Host 1 has other input" in refusal(*job.flags)
 
 

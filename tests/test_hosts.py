@@ -1,6 +1,8 @@
 """Real processes that join each other on loopback, each with its own cache, as hosts have their own disks."""
 
+import collections
 import contextlib
+import functools
 import json
 import os
 import re
@@ -8,16 +10,18 @@ import signal
 import socket
 import subprocess
 import sys
-import time
+from pathlib import Path
 
 import fake_bucket
+import jax
 import numpy as np
 import pytest
 from fake_bucket import BUCKET
-from support import read_lines, tiny_flags, write_splits
+from support import read_lines, tiny_flags, write_lines, write_splits
 
-from jaxdialog import cli, families, likelihood, loading
-from jaxdialog.data.corpus import Corpus
+from jaxdialog import cli, experiment
+from jaxdialog.decoding.scheduler import Queue
+from jaxdialog.training.step import Trainer
 
 # Dropout, and microbatches that do not come out even. The rate is so high that validation soon gets worse.
 SETTINGS = {
@@ -34,6 +38,7 @@ SETTINGS = {
     "train.log_every": 1,
 }
 STOPS_EARLY = {"train.steps": 40, "train.validate_every": 2, "train.patience": 1, "report.decoders": "topk:3"}
+PATIENCE = 900  # seconds, which only a hang uses up
 
 
 def dialogues(count, reply="It is {}."):
@@ -51,6 +56,8 @@ class Host:
             "XDG_CACHE_HOME": str(folder / "cache"),
             "JAX_COMPILATION_CACHE_DIR": str(folder.parent / "compiled"),
             "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+            "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",  # compiling takes longer than these few steps
+            "TF_CPP_MIN_LOG_LEVEL": "3",  # on a busy machine XLA warns of its own slowness
         }
         with self._out.open("w") as out, self._err.open("w") as err:
             arguments = [sys.executable, __file__, json.dumps(commands)]
@@ -62,7 +69,7 @@ class Host:
     err = property(lambda self: re.sub(r"(?m)^.*(Gloo\] Rank|connected peer ranks).*\n|^\n", "", self._err.read_text()))
 
     def ends_with(self, status):
-        assert self.process.wait(300) == status, self.err
+        assert self.process.wait(PATIENCE) == status, self.err
         assert "Traceback" not in self.err, self.err
         return self
 
@@ -85,54 +92,77 @@ def job(folder, commands, environment=None, count=2):
             host.process.wait()
 
 
-def wait_for_steps(leader, count):
-    deadline = time.monotonic() + 300
-    while leader.err.count("tokens/s") < count:
-        assert leader.process.poll() is None and time.monotonic() < deadline, leader.err
-        time.sleep(0.01)
-
-
 def assert_same_lines(lines, expected):
     assert [line["step"] for line in lines] == [line["step"] for line in expected]
     for key in ("loss", "grad_norm", "valid_loss"):
         np.testing.assert_allclose(*([line.get(key, 0) for line in each] for each in (lines, expected)), rtol=1e-3)
 
 
-def measured(run):
-    loaded = loading.load_model(run)
-    store = Corpus(loaded.config.data).stores(loaded.tokenizer)["test"]
-    result, reply_bytes = likelihood.measure(loaded, families.build_layout(loaded.config).rows(store, "all"))
-    return [result.nll, result.tokens, reply_bytes]
+def sharing_trainers(build):
+    """Runs that differ only in their data get one trainer, and so compile one step."""
+    made = {}
+
+    def shared(config, *rest):
+        key = (config.model, config.loss, config.optimizer, config.train, config.seed, config.data.vocab_size, *rest)
+        return made.get(key) or made.setdefault(key, build(config, *rest))
+
+    return shared
 
 
-def test_two_hosts_of_four_devices_train_validate_stop_early_and_sample_as_one_device_does(tmp_path, succeeds):
+def assert_same_replies(file, expected_file, contexts):
+    lines, expected = read_lines(file), read_lines(expected_file)
+    assert [line["context"] for line in lines] == contexts
+    assert len({line["response"] for line in expected}) > len(contexts) / 2  # so a misplaced reply would show
+    assert lines == [line | {"score": pytest.approx(line["score"], rel=1e-3)} for line in expected]
+
+
+def test_two_hosts_of_four_devices_train_validate_stop_early_and_decode_as_one_device_does(
+    tmp_path, succeeds, monkeypatch
+):
     def flags(count, run):
         return [*tiny_flags(tmp_path / f"data{count}", tmp_path / f"{run}{count}", SETTINGS | STOPS_EARLY), "--json"]
 
-    commands = []
-    for count in (1, 3, 101):
+    def decoding(folder):
+        shared = [f"--model={tmp_path}/two101", "--decoder=topk:3", "--seed=5"]
+        return [
+            ["evaluate", *shared, f"--output={folder}/evaluated.jsonl", "--json"],
+            ["decode", *shared, f"--input={tmp_path}/in.jsonl", f"--output={folder}/decoded.jsonl"],
+        ]
+
+    counts = (1, 3, 101)
+    for count in counts:
         write_splits(tmp_path / f"data{count}", dialogues(count), dialogues(count, "No, not {}!"))
-        commands += [["train", *flags(count, "two"), "--config.train.fsdp=8"], ["measure", f"{tmp_path}/two{count}"]]
+    asked = [[turn[: 6 + number % 5]] for number, (turn, _) in enumerate(dialogues(101))]  # not in order of length
+    write_lines(tmp_path / "in.jsonl", [{"id": number, "context": turns} for number, turns in enumerate(asked)])
+    commands = [["train", *flags(count, "two"), "--config.train.fsdp=8"] for count in counts] + decoding(".")
     with job(tmp_path, commands, {"JAXDIALOG_EXPECT": "cpu:8"}) as (leader, other):
+        monkeypatch.setattr(experiment, "build_trainer", sharing_trainers(experiment.build_trainer))
+        alone = [json.loads(succeeds("train", *flags(count, "one")).out) for count in counts]
         assert leader.ends_with(0).err.count("8 x cpu in 2 processes, mesh replica=1 fsdp=8") == 3
         assert other.ends_with(0).out == other.err == ""
     assert not any(tmp_path.glob("compiled/*train_step*"))  # read back, it would hang now and then
 
-    results = iter(map(json.loads, leader.out.splitlines()))
-    for count in (1, 3, 101):
-        report, expected = next(results), json.loads(succeeds("train", *flags(count, "one")).out)
+    *reports, evaluated = map(json.loads, leader.out.splitlines())
+    for count, report, expected in zip(counts, reports, alone, strict=True):
         lines = read_lines(tmp_path / f"two{count}/metrics.jsonl")
         assert_same_lines(lines, read_lines(tmp_path / f"one{count}/metrics.jsonl"))
         assert lines[-1]["step"] < 40 and report["examples"] == count and report["step"] == expected["step"]
-        assert report["rows"] == expected["rows"]
-        tokens = len("No, not 00!") * count
-        nll = np.log(expected["ppl"]) * (tokens + count)
-        assert next(results) == [pytest.approx(nll, rel=1e-3), tokens + count, tokens]
+        assert report["rows"] == expected["rows"] and report["reply_tokens"] == (len("No, not 00!") + 1) * count
+        for key in ("ppl", "bits_per_byte"):
+            assert report[key] == pytest.approx(expected[key], rel=1e-3)
+
+    expected, _ = (succeeds(*command).out for command in decoding(tmp_path))
+    assert evaluated["rows"] == json.loads(expected)["rows"]
+    for name, contexts in (("evaluated.jsonl", [turns[:1] for turns in dialogues(101)]), ("decoded.jsonl", asked)):
+        assert_same_replies(tmp_path / "host0" / name, tmp_path / name, contexts)
+    assert not any(tmp_path.glob("host1/*.jsonl*"))
+    for host, shares in enumerate(([25, 26], [25, 25])):  # of both commands, between two of each host's devices
+        assert read_lines(tmp_path / f"host{host}/shares")[-2:] == [shares] * 2
 
 
 def test_a_run_in_a_bucket_survives_a_sigterm_and_a_dead_host_and_ends_on_one_device(tmp_path, succeeds):
     data = write_splits(tmp_path / "data", dialogues(101), dialogues(3))
-    settings = SETTINGS | {"train.steps": 1000, "train.validate_every": 1000}
+    settings = SETTINGS | {"train.steps": 20, "train.validate_every": 20}
 
     def train(changes):
         return ["train", *tiny_flags(f"gs://{BUCKET}/data", f"gs://{BUCKET}/run", settings | changes)]
@@ -149,38 +179,35 @@ def test_a_run_in_a_bucket_survives_a_sigterm_and_a_dead_host_and_ends_on_one_de
             bucket.put(f"data/{file.name}", file.read_bytes())
         environment = bucket.environment(tmp_path) | {"JAXDIALOG_CACHE": f"gs://{BUCKET}/cache"}
 
-        with job(tmp_path, [train({"train.fsdp": 8})], environment) as (leader, other):
-            wait_for_steps(leader, 2)
-            other.process.terminate()
+        with job(tmp_path, [train({"train.fsdp": 8})], environment | {"SIGNAL": "SIGTERM 2"}) as (leader, other):
             last_lines = {host.ends_with(143).err.splitlines()[-1] for host in (leader, other)}
         first = max(saved())
-        assert 2 <= first < 200 and last_lines == {f"Saved step {first}. Run the same command to go on."}
+        assert 2 <= first <= 5 and last_lines == {f"Saved step {first}. Run the same command to go on."}
         # The leader alone read the dialogues, and the other host took its tokens from the bucket.
         assert {path.name for path in (tmp_path / "host1/cache/jaxdialog").glob("*")} == {"tokens", "rows"}
         assert any(name.startswith("cache/tokens/") for name in bucket.reads)
 
-        with job(tmp_path, [train({"train.fsdp": 8, "train.save_every": 4})], environment) as (leader, other):
-            wait_for_steps(leader, 9)
-            other.process.kill()
-            assert leader.process.wait(300) in (134, -signal.SIGABRT), leader.err
+        saving = train({"train.fsdp": 8, "train.save_every": 4})
+        with job(tmp_path, [saving], environment | {"SIGNAL": "SIGKILL 13"}) as (leader, other):
+            expected = json.loads(succeeds("train", *tiny_flags(data, tmp_path / "unbroken", settings), "--json").out)
+            other.ends_with(-signal.SIGKILL)
+            assert leader.process.wait(PATIENCE) in (134, -signal.SIGABRT), leader.err
         second = max(saved())
-        assert second > first
+        assert second in (8, 12)  # the later save may have been under way
 
         bucket.put("run/checkpoints/900/progress/metadata", b"{}")  # a save that was cut short
         bucket.reads.clear()
-        last = {"train.steps": second + 12}
-        commands = [train(last), ["evaluate", f"--model=gs://{BUCKET}/run", "--decoder=none", "--json"]]
+        commands = [train({}), ["evaluate", f"--model=gs://{BUCKET}/run", "--decoder=none", "--json"]]
         (tmp_path / "new").mkdir()
         with job(tmp_path / "new", commands, environment, count=1) as (alone,):
             assert f"Resuming from step {second}." in alone.ends_with(0).err
         assert not any(name.startswith("data/") for name in bucket.reads)
-        assert {name.split("/")[2] for name in bucket.names("run/checkpoints/")} == {str(second + 12)}
+        assert {name.split("/")[2] for name in bucket.names("run/checkpoints/")} == {"20"}
         assert bucket.names("run/tensorboard/")
         for name in bucket.names("run/"):
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_bytes(bucket.objects[name][0])
 
-    expected = json.loads(succeeds("train", *tiny_flags(data, tmp_path / "unbroken", settings | last), "--json").out)
     assert_same_lines(*(read_lines(tmp_path / run / "metrics.jsonl") for run in ("run", "unbroken")))
     copied = succeeds("evaluate", f"--model={tmp_path}/run", f"--config.data.path={data}", "--decoder=none", "--json")
     for text in (copied.out, alone.out.splitlines()[-1]):
@@ -188,23 +215,47 @@ def test_a_run_in_a_bucket_survives_a_sigterm_and_a_dead_host_and_ends_on_one_de
 
 
 @pytest.mark.parametrize(
-    ("data", "run", "advice"),
+    ("command", "advice"),
     [
-        ("{}/data", "run", "run is not the same folder on every host"),
-        ("{}/nowhere", "{}/run", "There is no file or folder"),  # which the leader alone finds out
+        (["train", *tiny_flags("../data", "run")], "run is not the same folder on every host"),
+        # The leader alone finds this out, while the other host waits in a collective.
+        (["decode", "--model=run", "--input=../in.jsonl", "--output=nowhere/out"], "Cannot write nowhere/out"),
     ],
 )
-def test_a_mistake_ends_every_host_with_one_line(tmp_path, data, run, advice):
+def test_a_mistake_ends_every_host_with_one_line(tmp_path, command, advice):
     write_splits(tmp_path / "data", dialogues(3))
-    with job(tmp_path, [["train", *tiny_flags(data.format(tmp_path), run.format(tmp_path))]]) as hosts:
+    write_lines(tmp_path / "in.jsonl", [{"context": ["Hello?"]}])
+    with job(tmp_path, [command]) as hosts:
         for host in hosts:
             (line,) = host.ends_with(1).err.splitlines()
             assert advice in line
 
 
-if __name__ == "__main__":
-    for command in json.loads(sys.argv[1]):
-        if command[0] == "measure":
-            print(json.dumps(measured(command[1])), flush=True)
-        elif status := cli.main(command):
+def be_a_host(commands):
+    """With SIGNAL="NAME STEP", host 1 gets that signal at that step, however fast or slow the machine is."""
+    name, due = os.environ.get("SIGNAL", "none 0").split()
+    step, submit, shares = Trainer.step, Queue.submit, collections.Counter()
+
+    def signalled_step(trainer, state, batch, number, *rest):
+        if number == int(due) and jax.process_index() == 1:
+            os.kill(os.getpid(), signal.Signals[name])
+        return step(trainer, state, batch, number, *rest)
+
+    def counted_submit(queue, job):
+        shares[queue._device] += 1
+        submit(queue, job)
+
+    Trainer.step, Queue.submit = signalled_step, counted_submit
+    experiment.build_trainer = sharing_trainers(experiment.build_trainer)
+    if name == "SIGKILL":  # the survivor may have to wait for the heartbeat to stop, which is 100 s by default
+        jax.distributed.initialize = functools.partial(jax.distributed.initialize, heartbeat_timeout_seconds=15)
+    for command in commands:
+        if status := cli.main(command):
             sys.exit(status)
+        with Path("shares").open("a") as file:
+            print(sorted(shares.values()), file=file)
+        shares.clear()
+
+
+if __name__ == "__main__":
+    be_a_host(json.loads(sys.argv[1]))

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from jaxdialog.cli import chat, compare, decode, evaluate, export, inspect, report, score, selfchat, serve, sweep, train
-from jaxdialog.cli.config_files import split_overrides
+from jaxdialog.cli.config_files import load_config, split_overrides
 from jaxdialog.console import show_messages
 from jaxdialog.errors import UserError, explained
 from jaxdialog.version import __version__
@@ -48,7 +48,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(encoding="utf-8")
     try:
         flags = _parse(sys.argv[1:] if arguments is None else arguments)
-        with _hosts(flags.command):
+        with _hosts(flags):
             COMMANDS[flags.command].run(flags)
             sys.stdout.flush()
     except BrokenPipeError:  # the reader, such as `head`, has had enough
@@ -62,9 +62,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _hosts(command: str) -> contextlib.AbstractContextManager:
-    if command not in SPREAD_OVER_HOSTS:
+def _hosts(flags: argparse.Namespace) -> contextlib.AbstractContextManager:
+    """Bad flags are refused first, since importing JAX takes seconds and the other hosts may take minutes."""
+    if flags.command not in SPREAD_OVER_HOSTS:
         return contextlib.nullcontext()
+    if flags.command == "train":
+        load_config(flags.config, flags.overrides)
+    else:  # without the file of words, which may be a pipe and so can be read only once
+        COMMANDS[flags.command].decoding_options(argparse.Namespace(**vars(flags) | {"blocked_words": None}))
     from jaxdialog import cluster
 
     return cluster.joined()

@@ -35,42 +35,40 @@ def window_size(options: Options) -> int:
     return min(max(contexts, SMALLEST_WINDOW), CONTEXTS_AT_ONCE) * jax.process_count()
 
 
-def describe(loaded: loading.LoadedModel, options: Options, contexts: Contexts) -> dict[str, Any]:
-    """All that decides the replies, by content: files may move, and other files may take their names."""
+def _describe_model(loaded: loading.LoadedModel) -> dict[str, Any]:
     weights = hashlib.sha256()
     for leaf in jax.tree.leaves(loaded.params):
         weights.update(np.asarray(leaf).ravel().view(np.uint8).data)
-    shape = {key: value for key, value in loaded.config.flat().items() if key.startswith(("model.", "data.max_"))}
-    chosen = dataclasses.asdict(options) | {"decoder": options.decoder.name}
-    blocked = hashlib.sha256(json.dumps(chosen.pop("blocked_words")).encode())
     return {
         "checkpoint": loaded.step,
         "dtype": str(loaded.model.dtype),
         "weights_sha256": weights.hexdigest(),
         "tokenizer_sha256": loaded.tokenizer.sha256,
+    } | {
+        key: value
+        for key, value in loaded.config.flat().items()
+        if key.startswith(("model.", "data.max_")) and key != "model.dtype" and not FIELDS[key].metadata["may_change"]
+    }
+
+
+def describe(responder: Responder, options: Options, contexts: Contexts) -> dict[str, Any]:
+    """All that decides the replies, by content: files may move, and other files may take their names."""
+    job = _describe_model(responder._loaded) | dataclasses.asdict(options)
+    if (name := job.pop("backward_model")) and options.ranker == "mmi":
+        # The very weights that will rank: a second reading could find a later checkpoint.
+        job |= {f"backward {key}": value for key, value in _describe_model(responder._backward(name)._loaded).items()}
+    blocked = hashlib.sha256(json.dumps(job.pop("blocked_words")).encode())
+    return job | {
+        "decoder": options.decoder.name,
         "input_sha256": contexts.sha256,
         "blocked_words_sha256": blocked.hexdigest(),
         "version": __version__,
-        **{
-            key: value
-            for key, value in shape.items()
-            if key != "model.dtype" and not FIELDS[key].metadata["may_change"]
-        },
-        **chosen,
     }
 
 
 def _by_leader(work: Callable[..., Any], *arguments: Any) -> Any:
-    """Every host gets the leader's result, or stops with its error instead of waiting for it."""
-    try:
-        outcome = {"result": work(*arguments) if cluster.is_leader() else None}
-    except (UserError, OSError) as error:
-        cluster.gather({"error": str(error)})
-        raise
-    outcome = cluster.gather(outcome)[0]
-    if "error" in outcome:
-        raise UserError(f"The first host has stopped: {outcome['error']}")
-    return outcome["result"]
+    """Every host gets the leader's result. If it fails instead, `cluster.joined` ends them all."""
+    return cluster.gather(work(*arguments) if cluster.is_leader() else None)[0]
 
 
 class _Destination:
@@ -109,8 +107,8 @@ def run(flags: argparse.Namespace, options: Options, source: Path, contexts: Con
     with contextlib.ExitStack() as stack:
         destination = _Destination(stack)
         can_resume = _by_leader(destination.open, flags, source)
-        loaded = loading.load_model(flags.model, flags.checkpoint, flags.dtype)
-        job = describe(loaded, options, contexts) if can_resume or jax.process_count() > 1 else {}
+        responder = Responder(loading.load_model(flags.model, flags.checkpoint, flags.dtype))
+        job = describe(responder, options, contexts) if can_resume or jax.process_count() > 1 else {}
         first, *others = cluster.gather(job)
         for host, other in enumerate(others, 1):
             if changes := differences(other, first):
@@ -119,7 +117,7 @@ def run(flags: argparse.Namespace, options: Options, source: Path, contexts: Con
         if done:
             log.info("Going on after %d of %d replies, %d of them cut at the length limit.", done, contexts.total, cut)
         try:
-            for lines, cut in _windows(Responder(loaded), options, contexts, done):
+            for lines, cut in _windows(responder, options, contexts, done):
                 _by_leader(destination.write, lines, cut)
         except KeyboardInterrupt:
             if not (partial := destination.partial) or not partial.done:

@@ -4,6 +4,7 @@ import argparse
 
 from jaxdialog.cli import flags as shared_flags
 from jaxdialog.cli.contexts_file import checked_contexts
+from jaxdialog.decoding.options import Options
 from jaxdialog.errors import UserError
 from jaxdialog.types import SPLITS
 
@@ -22,14 +23,18 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     shared_flags.add_json(parser)
 
 
+def decoding_options(flags: argparse.Namespace) -> Options:
+    if not flags.split and (flags.config or flags.overrides or flags.turns or flags.json):
+        raise UserError("--config, --turns and --json go with --split; leave them out with --input.")
+    return shared_flags.decoding_options(flags, flags.decoder)
+
+
 def run(flags: argparse.Namespace) -> None:
-    options = shared_flags.decoding_options(flags, flags.decoder)
+    options = decoding_options(flags)
     if flags.split:
         from jaxdialog.cli import split_report
 
         split_report.run(flags, [options], with_perplexity=False)
-    elif flags.config or flags.overrides or flags.turns or flags.json:
-        raise UserError("--config, --turns and --json go with --split; leave them out with --input.")
     else:
         file = shared_flags.path("/dev/stdin" if flags.input == "-" else flags.input)
         with checked_contexts(file) as contexts:

@@ -44,7 +44,7 @@ def write_json_line(stream: IO[str], value: Any) -> None:
 
 
 def _read_files(flags: argparse.Namespace) -> list[Path]:
-    model = Path(flags.model).expanduser()
+    models = [Path(name).expanduser() for name in (flags.model, flags.backward_model) if name]
     patterns = (
         "run.*",
         "config.json",
@@ -55,9 +55,8 @@ def _read_files(flags: argparse.Namespace) -> list[Path]:
         "merges.txt",
         "model*",
     )
-    return [file for pattern in patterns for file in model.glob(pattern)] + [flags.blocked_words] * bool(
-        flags.blocked_words
-    )
+    files = [file for model in models for pattern in patterns for file in model.glob(pattern)]
+    return [*files, flags.blocked_words] if flags.blocked_words else files
 
 
 def checked_output(flags: argparse.Namespace, data: Sequence[Path]) -> Path | None:
