@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxdialog.models.attention import KeysValues, causal_attention, extend_reply_cache
-from jaxdialog.models.baseline import EncoderDecoder, Keys, attend
-from jaxdialog.models.layers import Dense, dropout, layer_norm
+from jaxdialog.models.baseline import EncoderDecoder, Keys, Linear, attend
+from jaxdialog.models.layers import dropout, layer_norm
 from jaxdialog.runtime import on_cpu
 from jaxdialog.sharding import keep_rows_split
 from jaxdialog.types import PairedBatch, Prompt
@@ -47,7 +47,7 @@ class Layer(nn.Module):
         width, by_head, caches = x.shape[-1], (*x.shape[:2], self.heads, -1), []
 
         def dense(name: str, features: int, x: Array) -> Array:
-            return Dense(features, self.dtype, name=name)(x)
+            return Linear(features, self.dtype, name=name)(x)
 
         def self_attention(x: Array) -> Array:
             attended, cache = on_self(*(part.reshape(by_head) for part in jnp.split(dense("qkv", 3 * width, x), 3, -1)))
@@ -79,8 +79,11 @@ class Seq2Seq(EncoderDecoder):
         self.token_table = self._table(self.width)
         layer = functools.partial(Layer, self.heads, self.ffn_width, self.norm == "pre", self.dtype)
         self.encoder, self.decoder = ([layer() for _ in range(self.layers)] for _ in range(2))
-        self.source_keys_values = [Dense(2 * self.width, self.dtype) for _ in range(self.layers)]
-        self.encoder_norm, self.decoder_norm = layer_norm(), layer_norm()  # only with pre-norm
+        self.source_keys_values = [Linear(2 * self.width, self.dtype) for _ in range(self.layers)]
+        # Only with pre-norm. Its residual path leads a token straight to the tied output layer, so that without
+        # a projection between them a new model predicts the token that it has just read.
+        self.encoder_norm = layer_norm()
+        self.decoder_output = nn.Sequential([layer_norm(), Linear(self.width, self.dtype)])
 
     def prefill(
         self, prompt: Prompt, hypotheses: int, reply_length: int, keys: Keys
@@ -134,7 +137,7 @@ class Seq2Seq(EncoderDecoder):
         self, tokens: Int[Array, "B T"], positions: Array, on_self: Attend, on_source: Callable | None, keys: Keys
     ) -> tuple[Float[Array, "B T D"], list[Any]]:
         """The decoder if there is a source to attend to, else the encoder."""
-        layers, norm = (self.decoder, self.decoder_norm) if on_source else (self.encoder, self.encoder_norm)
+        layers, last = (self.decoder, self.decoder_output) if on_source else (self.encoder, self.encoder_norm)
 
         def drop(layer: int, x: Array, site: int) -> Array:
             return dropout(x, self.dropout, keys, 6 * (layer + 1) + 2 * site + bool(on_source))
@@ -144,4 +147,4 @@ class Seq2Seq(EncoderDecoder):
             across = functools.partial(on_source, number) if on_source else None
             x, cache = layer(x, functools.partial(on_self, number), across, functools.partial(drop, number))
             caches.append(cache)
-        return norm(x) if self.norm == "pre" else x, caches
+        return last(x) if self.norm == "pre" else x, caches
