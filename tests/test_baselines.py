@@ -93,7 +93,7 @@ def test_a_latent_models_terms_on_a_worked_case(kind):
 
     of_dialogue, bag = 1.5 * (kind is VHCR), 5 * np.log(128)  # half a nat in each of three dimensions
     for step, weight in ((0, 0), (4, 0.4), (25, 1)):
-        total, nll, tokens, _, terms = sums(step)
+        total, nll, tokens, _, terms = jax.tree.map(float, sums(step))
         assert tokens == 5 and terms == pytest.approx({"kl": 2 * 1.5 + of_dialogue, "bag_of_words": bag}, rel=1e-4)
         assert total == pytest.approx(nll + weight * (2 * 2.0 + of_dialogue) + 0.5 * bag, rel=1e-4)
 
@@ -130,9 +130,8 @@ def all_pairs(rows):
 
 
 words = st.text("abc", min_size=1, max_size=9)
-dialogues = st.builds(
-    Dialogue, st.lists(words, min_size=2, max_size=8).map(tuple), st.lists(words, max_size=1).map(tuple)
-)
+texts = st.lists(words, min_size=2, max_size=8).map(tuple)
+dialogues = st.builds(Dialogue, texts, st.lists(words, max_size=1).map(tuple), st.none())
 
 
 @settings(max_examples=40)
@@ -166,7 +165,7 @@ def test_a_context_keeps_its_persona_its_last_turns_and_the_end_of_a_turn_that_o
 def test_rows_are_grouped_by_size_only_where_that_saves_enough_padding(monkeypatch):
     store = letter_store([Dialogue(("abc",) * turns) for turns in (9, 2, 2, 4, 2)])
     assert TurnLayout(99, 3, 9).rows(store, "all").padding_share == pytest.approx(1 - 19 / 45)
-    monkeypatch.setattr(per_turn, "WORTH_A_GROUP", 24)
+    monkeypatch.setattr(per_turn, "WORTH_A_GROUP", 20)
     rows = TurnLayout(99, 3, 9).rows(store, "all")
     assert rows.group_starts == [0, 3, 4, 5] and rows.padding_share == 0
 

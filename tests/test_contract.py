@@ -29,7 +29,7 @@ DIALOGUES = [
     ["dog", "Food?", "A bone"],
     ["hen", "Food?", "Seeds"],
 ]
-STEPS = 120
+STEPS = 200
 TRANSFORMER = {"model.layers": 1, "model.heads": 2}
 TURNS = {"model.embedding_width": 24, "model.encoder_width": 16, "model.context_width": 40, "data.max_turns": 4}
 LATENT = TURNS | {"model.latent_width": 4, "model.ffn_width": 16, "loss.kl_warmup_steps": 2}
@@ -49,7 +49,7 @@ RECIPE = {
     "model.dropout": 0.02,
     "data.max_context": 24,
     "data.max_reply": 8,
-    "optimizer.learning_rate": 0.02,
+    "optimizer.learning_rate": 0.01,
     "optimizer.warmup_steps": 10,
     "train.batch_size": 5,
     "train.steps": STEPS,
