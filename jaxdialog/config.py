@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from jaxdialog import paths
 from jaxdialog.errors import UserError, suggestion
 
 DTYPES = ("auto", "bfloat16", "float32")
@@ -76,7 +77,7 @@ class DataConfig:
     def source_paths(self) -> list[Path]:
         """Pre-training takes several, separated by commas."""
         several = self.is_documents and not Path(self.path).expanduser().exists()
-        return [Path(path.strip()).expanduser() for path in (self.path.split(",") if several else [self.path]) if path]
+        return [paths.locate(path.strip()) for path in (self.path.split(",") if several else [self.path]) if path]
 
     def source_weights(self) -> list[float]:
         """Empty if the sources are to be mixed by their size."""
@@ -126,6 +127,8 @@ class LossConfig:
 
 @dataclass(frozen=True)
 class OptimizerConfig:
+    method: str = setting("adam", one_of("adam", "muon"))
+    average: float = setting(0.0, SHARE)
     schedule: str = setting("noam", one_of("noam", "linear", "cosine", "constant"))
     learning_rate: float | None = setting(None, POSITIVE)
     warmup_steps: int | None = setting(None, at_least(0))

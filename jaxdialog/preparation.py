@@ -5,11 +5,12 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxdialog import families
-from jaxdialog.config import RNN_SHAPE_KEYS, SHAPE_KEYS, Config
+from jaxdialog import families, paths
+from jaxdialog.config import RNN_SHAPE_KEYS, SHAPE_KEYS, Config, DataConfig
 from jaxdialog.data.backward import directed
 from jaxdialog.data.concatenated import limits_from_data, row_length
 from jaxdialog.data.corpus import Corpus
+from jaxdialog.data.overlap import deduplicated
 from jaxdialog.data.packing import WindowRows
 from jaxdialog.data.spelling import Spelling
 from jaxdialog.data.store import TokenStore
@@ -40,6 +41,10 @@ def total_steps(config: Config, rows: WindowRows) -> int:
     return config.train.steps or math.ceil(config.train.epochs * len(rows) / config.train.batch_size)
 
 
+def split_stores(corpus: Corpus, tokenizer: Tokenizer, data: DataConfig) -> dict[str, TokenStore]:
+    return directed(deduplicated(corpus.stores(tokenizer), data, corpus.dropped), data)
+
+
 def prepare(config: Config, tokenizer: Tokenizer | None = None) -> Prepared:
     """A run that resumes brings its tokenizer. Checks that need no data come first."""
     family = families.family(config)
@@ -53,7 +58,7 @@ def prepare(config: Config, tokenizer: Tokenizer | None = None) -> Prepared:
     if tokenizer is None:
         tokenizer = corpus.train_tokenizer()
         config = config.replace({"data.vocab_size": len(tokenizer)})
-    stores = directed(corpus.stores(tokenizer), config.data)
+    stores = split_stores(corpus, tokenizer, config.data)
     config = _with_limits(config, stores["train"])
     rows = families.build_layout(config).rows(stores["train"], config.data.targets, training=True)
     width, steps = config.model.width or 0, total_steps(config, rows)
@@ -66,7 +71,7 @@ def prepare(config: Config, tokenizer: Tokenizer | None = None) -> Prepared:
     if_read = {"model.ffn_width": 4 * width, "loss.kl_warmup_steps": round(config.loss.kl_warmup_share * steps)}
     worked_out |= {key: value for key, value in if_read.items() if key in family.takes}
     config = _fill(config, worked_out).replace(
-        {"data.path": ",".join(str(path.absolute()) for path in config.data.source_paths())}
+        {"data.path": ",".join(str(paths.absolute(path)) for path in config.data.source_paths())}
     )
     return Prepared(config, tokenizer, stores, rows, corpus.dropped, source)
 

@@ -9,10 +9,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxdialog.models.attention import KeysValues, causal_attention, extend_reply_cache
+from jaxdialog.models.attention import KeysValues, cache_dtype, causal_attention, extend_reply_cache
 from jaxdialog.models.baseline import EncoderDecoder, Keys, Linear, attend
 from jaxdialog.models.layers import dropout, layer_norm
-from jaxdialog.runtime import on_cpu
 from jaxdialog.sharding import keep_rows_split
 from jaxdialog.types import PairedBatch, Prompt
 
@@ -88,7 +87,7 @@ class Seq2Seq(EncoderDecoder):
     def prefill(
         self, prompt: Prompt, hypotheses: int, reply_length: int, keys: Keys
     ) -> tuple[Source, list[KeysValues]]:
-        dtype = jnp.dtype(jnp.float32) if on_cpu() else self.dtype  # a CPU converts a bfloat16 cache at every write
+        dtype = cache_dtype(self.dtype)
         layers = self._encode(prompt.tokens, jnp.arange(prompt.tokens.shape[1]) < prompt.lengths[:, None], None)
         empty = jnp.zeros((len(prompt.tokens), hypotheses, self.heads, reply_length, self.width // self.heads), dtype)
         source = Source(jax.tree.map(lambda x: x.astype(dtype), layers), prompt.lengths)
