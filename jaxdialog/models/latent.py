@@ -80,13 +80,14 @@ class VHRED(HRED):
         turns = self._turns(batch, keys)
         history, dialogue_kl = self._inferred_history(turns, noise, keys)
         posterior = self._gaussian(self.posterior(_joined(history, turns.vectors)))
-        kl = jnp.sum(posterior.kl(self._gaussian(self.prior(history))), where=turns.is_reply)
+        kl = jnp.sum(posterior.kl(self._gaussian(self.prior(history))), axis=1, where=turns.is_reply)
         condition = _joined(history, posterior.draw(noise, TURN_LATENT))
 
         sums = self._sums(self._decode(batch, condition, keys), batch, loss, batch.lengths.sum())
         weight = jnp.minimum(jnp.asarray(step) / loss.kl_warmup_steps, 1) if loss.kl_warmup_steps else 1
-        charged = jnp.maximum(kl, loss.free_kl * turns.is_reply.sum()) + dialogue_kl
-        total, terms = sums.total + weight * charged, {"kl": kl + dialogue_kl}
+        # The floor is each row's own, so that the loss does not depend on how a batch is split.
+        charged = jnp.maximum(kl, loss.free_kl * turns.is_reply.sum(axis=1)).sum() + dialogue_kl
+        total, terms = sums.total + weight * charged, {"kl": kl.sum() + dialogue_kl}
         if loss.bag_of_words:
             terms["bag_of_words"] = self._bag_of_words_nll(condition, batch)
             total += loss.bag_of_words * terms["bag_of_words"]
