@@ -13,7 +13,7 @@ from jaxdialog.runtime import on_cpu
 from jaxdialog.sharding import on_each_device
 from jaxdialog.types import LossSums, PackedBatch
 
-CPU_CHUNK, ACCELERATOR_CHUNK = 256, 8192  # tokens whose logits a device holds at once
+CPU_CHUNK, ACCELERATOR_CHUNK = 384, 8192  # roughly the tokens whose logits a device holds at once
 
 
 def joint_loss(
@@ -67,7 +67,8 @@ def _in_chunks(table: Array, rows: tuple[Array, Array, Array], smoothing: float,
     size, vocab = len(weights), len(table)
     table = table if on_cpu() else jnp.pad(table, ((0, -vocab % 128), (0, 0)))  # an odd size is slow there
     is_token = jnp.arange(len(table)) < vocab
-    chunk = min(size, CPU_CHUNK if on_cpu() else ACCELERATOR_CHUNK)
+    most_chunks = max(1, round(size / (CPU_CHUNK if on_cpu() else ACCELERATOR_CHUNK)))
+    chunk = -(-size // (16 * most_chunks)) * 16  # equal chunks, so that a full batch wastes nothing
     (weighted,) = jnp.nonzero(weights, size=size + chunk, fill_value=size)  # the fill reads zeros and writes nowhere
 
     def add_chunk(index: Array, carry: Any) -> Any:

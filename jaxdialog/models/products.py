@@ -27,8 +27,6 @@ def dot_over_rows(a: Float[Array, "*G M K"], b: Float[Array, "*G M N"]) -> Float
     """aᵀ @ b, the shape of every weight gradient."""
     # On a CPU, older XLA runs this in float32 at a third of the speed unless an operand is transposed first.
     if _has_cpu_cliffs(a) and jax.__version_info__ < (0, 12) and _has_blocks(a.shape[-2]):
-        if a.shape[-1] > b.shape[-1] and _has_blocks(b.shape[-1]):  # copy the smaller one
-            return _transposed_copy(dot(_transposed_copy(b), a))
         return dot(_transposed_copy(a), b)
     return jnp.einsum("...mk,...mn->...kn", a, b, preferred_element_type=jnp.float32)
 

@@ -36,7 +36,7 @@ class Server(uvicorn.Server):
         job = chatbot.job(["Hello"], [], chatbot.options(**defaults))
         warm_up(chatbot, job)
         shown = dataclasses.asdict(job.options) | {"max_tokens": job.max_tokens, "seed": defaults.get("seed")}
-        del shown["blocked_words"]
+        del shown["blocked_words"], shown["backward_model"]
         self._card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "jaxdialog"}
         self._card["defaults"] = shown
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
-from jaxdialog.decoding.options import Decoder
+from jaxdialog.decoding.options import MMI_SAMPLES, Decoder
 from jaxdialog.errors import UserError, suggestion
 
 MOST_BODY_BYTES = 2**20
@@ -167,12 +167,16 @@ class ChatRequest(_Strict):
         if not decoder.samples:
             kept |= {"temperature": 1, "best_of": min(kept["best_of"], decoder.beam or 1)}
         best_of = asked.get("best_of", kept["best_of"])
-        if self.rank == "likelihood" or not (decoder.beam or best_of > 1):
+        if decoder.mmi:
+            kept.pop("rank", None)
+        if self.rank in ("likelihood", "mmi") or decoder.mmi or not (decoder.beam or best_of > 1):
             kept.pop("length_penalty", None)
         if self.length_penalty:
             kept.pop("rank", None)
         if "max_tokens" in asked:
             kept["min_tokens"] = min(kept.get("min_tokens", 0), asked["max_tokens"])
+        if decoder.samples and best_of == 1 and (decoder.mmi or (kept | asked).get("rank") == "mmi"):
+            best_of = MMI_SAMPLES
         check_width(decoder.beam or best_of, self.n or 1)
         return kept | asked
 
@@ -188,7 +192,7 @@ class ChatRequest(_Strict):
         top_p = named.top_p if self.top_p is None else self.top_p
         if top_p == 0:
             return Decoder.parse("topk:1")
-        return Decoder.parse(f"topk:{top_k}," * bool(top_k) + f"topp:{top_p or 1}")
+        return Decoder.parse(f"topk:{top_k}," * bool(top_k) + f"topp:{top_p or 1}" + "+mmi" * named.mmi)
 
 
 def check_width(width: int, choices: int = 1) -> None:
