@@ -157,10 +157,12 @@ def test_limits_from_data_cut_nothing_that_fits():
 
 
 class Numbers:
+    group_starts = (0, 11)
+
     def __len__(self):
         return 11
 
-    def batch(self, rows):
+    def batch(self, rows, group):
         return rows.tolist()
 
 

@@ -148,7 +148,7 @@ class Pool:
         """Says to how many busy slots the pool must fall before it can shrink again."""
 
         def smaller(count: int) -> int:
-            return power_of_two(count) // SHRINK if count * self._program.strategy.width > 2 * SHRINK else 0
+            return power_of_two(count) // SHRINK if count * self._program.strategy.width > SHRINK else 0
 
         count = self._count
         while len(self._busy) <= smaller(count):
@@ -161,8 +161,8 @@ class Pool:
         width, longest = 0, self._waiting[0].length
         while not width or longest > width:
             width = self._width(longest)
-            count = min(max(self._count, wanted), self._most_slots(self._room(self._longest)))
-            size = max(1, min(self._budget.prefill_tokens // width, count // 4))
+            count = min(max(self._count, wanted), self._most_slots(max(self._context_length, self._room(width))))
+            size = max(1, min(self._budget.prefill_tokens // width, count // 5))
             longest = max(job.length for job in itertools.islice(self._waiting, size))
         return size, width
 

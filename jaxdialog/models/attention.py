@@ -11,7 +11,7 @@ from jaxdialog.models.products import dot, matmul
 from jaxdialog.runtime import on_cpu
 
 MASKED = -1e30  # finite, so that a wholly masked row gives no NaN
-QUERY_BLOCK, MOST_BLOCKS = 128, 4
+QUERY_BLOCK, MOST_BLOCKS = 64, 4
 
 
 class KeysValues(NamedTuple):
