@@ -67,6 +67,7 @@ class DataConfig:
     max_context: int | None = setting(None, at_least(2))
     max_reply: int | None = setting(None, at_least(1))
     max_turns: int | None = setting(None, at_least(1))
+    row_length: int | None = setting(None, at_least(1))
     unit: str = setting("raw", one_of(*UNITS), may_change=True)
     references: str = setting("own", one_of("own", "shared"), may_change=True)
 

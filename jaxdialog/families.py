@@ -39,7 +39,11 @@ _BOUND = (_FFN, _WORD_DROP, "loss.bag_of_words", "loss.free_kl", "loss.kl_warmup
 
 FAMILIES = {
     "lm": Family(
-        TransformerLM, ConcatenatedLayout, _TRANSFORMER, (_FFN, _TURNS, "loss.context_weight"), RunningTextLayout
+        TransformerLM,
+        ConcatenatedLayout,
+        _TRANSFORMER,
+        (_FFN, _TURNS, "data.row_length", "loss.context_weight"),
+        RunningTextLayout,
     ),
     "seq2seq": Family(Seq2Seq, PairedLayout, _TRANSFORMER, (_FFN, _TURNS)),
     "lstm": Family(AttentionalLSTM, PairedLayout, _LSTM, (_TURNS,)),
@@ -82,7 +86,7 @@ def build_layout(config: Config) -> ConcatenatedLayout:
     if layout is None:
         raise UserError(f"A {config.model.family} model reads dialogues, not running text; give it other data.")
     assert config.data.max_context is not None and config.data.max_reply is not None
-    return layout(config.data.max_context, config.data.max_reply, config.data.max_turns)
+    return layout(config.data.max_context, config.data.max_reply, config.data.max_turns, config.data.row_length)
 
 
 def backward_half(config: Config) -> Config | None:

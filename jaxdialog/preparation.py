@@ -21,6 +21,7 @@ from jaxdialog.loading import Source, open_source
 from jaxdialog.training.optimizer import default_warmup, noam_peak
 
 MOST_POSITIONS = 1024  # of a new model whose limits come from its data
+MOST_PADDING = 0.1
 SPELLING_SAMPLE = 2000  # turns
 
 
@@ -51,7 +52,8 @@ def prepare(config: Config, tokenizer: Tokenizer | None = None) -> Prepared:
     _check_purpose(config, family)
     Spelling.parse(config.chat.spelling)
     corpus = Corpus(config.data)
-    source = _open_start(config.init_from) if config.init_from and tokenizer is None else None
+    is_new = tokenizer is None
+    source = _open_start(config.init_from) if config.init_from and is_new else None
     if source:
         config, tokenizer = _inherit(config, source), source.tokenizer
     _check_shape(config)
@@ -60,7 +62,9 @@ def prepare(config: Config, tokenizer: Tokenizer | None = None) -> Prepared:
         config = config.replace({"data.vocab_size": len(tokenizer)})
     stores = split_stores(corpus, tokenizer, config.data)
     config = _with_limits(config, stores["train"])
-    rows = families.build_layout(config).rows(stores["train"], config.data.targets, training=True)
+    rows = _training_rows(config, stores["train"])
+    if is_new and "data.row_length" in family.takes and not config.data.row_length:
+        config, rows = _with_fuller_rows(config, rows)
     width, steps = config.model.width or 0, total_steps(config, rows)
     worked_out = {
         "chat.spelling": str(Spelling.learn(text[:500] for text in stores["train"].sample_texts(SPELLING_SAMPLE))),
@@ -74,6 +78,20 @@ def prepare(config: Config, tokenizer: Tokenizer | None = None) -> Prepared:
         {"data.path": ",".join(str(paths.absolute(path)) for path in config.data.source_paths())}
     )
     return Prepared(config, tokenizer, stores, rows, corpus.dropped, source)
+
+
+def _training_rows(config: Config, train: TokenStore) -> WindowRows:
+    return families.build_layout(config).rows(train, config.data.targets, training=True)
+
+
+def _with_fuller_rows(config: Config, rows: WindowRows) -> tuple[Config, WindowRows]:
+    """Dialogues that all fill a little over half a row, as Persona-Chat's do, pack well only into longer rows."""
+    if rows.padding_share > MOST_PADDING and len(rows) >= 100:  # among fewer, the last row's padding misleads
+        for length in range(rows.row_length + 128, 2 * rows.row_length + 1, 128):
+            longer = config.replace({"data.row_length": length})
+            if (fuller := _training_rows(longer, rows.store)).padding_share <= MOST_PADDING:
+                return longer, fuller
+    return config, rows
 
 
 def _check_purpose(config: Config, family: families.Family) -> None:

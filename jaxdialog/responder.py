@@ -41,7 +41,7 @@ class Responder:
     """Text is taken and given in the corpus's own form. `Chatbot` is for text that people type and read."""
 
     def __init__(self, loaded: LoadedModel) -> None:
-        self.config, self.tokenizer, self._loaded = loaded.config, loaded.tokenizer, loaded
+        self.config, self.tokenizer, self.loaded = loaded.config, loaded.tokenizer, loaded
         self._layout = layout = build_layout(loaded.config)
         spare_ids = self.config.data.vocab_size - len(self.tokenizer)
         pieces, is_blank = self.tokenizer.pieces + [b""] * spare_ids, np.pad(self.tokenizer.is_blank, (0, spare_ids))
@@ -51,15 +51,15 @@ class Responder:
         self.scheduler = Scheduler(
             loaded.model, loaded.params, pieces, is_blank, self.tokenizer.marker, layout.max_context, layout.max_reply
         )
-        self._backward = functools.lru_cache(1)(self._open_backward)
+        self.backward = functools.lru_cache(1)(self._open_backward)
 
     def check(self, options: Options) -> None:
         """Loads what the options need, so that a mistake shows before any decoding."""
         if options.ranker == "mmi" or options.backward_model:
-            self._backward(options.backward_model)
+            self.backward(options.backward_model)
 
     def _open_backward(self, name: str | None) -> "Responder":
-        loaded = load_model(name) if name else self._loaded
+        loaded = load_model(name) if name else self.loaded
         if name and loaded.config.data.direction == "backward":
             return Responder(loaded)
         if config := backward_half(loaded.config):
@@ -131,7 +131,7 @@ class Responder:
         if options.ranker == "mmi":
             start = max((place for place, token in enumerate(prompt[:-1]) if token == self.tokenizer.marker), default=0)
             turn = self.tokenizer.decode(prompt[start:]).strip()  # as text, since the two tokenizers may differ
-            scores = self._backward(options.backward_model).mean_log_probs(turn, texts)
+            scores = self.backward(options.backward_model).mean_log_probs(turn, texts)
             candidates = [each._replace(backward=score) for each, score in zip(candidates, scores, strict=True)]
         replies = [
             Reply(text, ranker(each, penalty), len(each.tokens), each.ended)
@@ -159,5 +159,5 @@ class Responder:
             some = prompts[first : first + size]
             batch = self._layout.pairs(some, [reply] * len(some), self.tokenizer.marker)
             batch = jax.tree.map(lambda x: np.pad(x, [(0, size - len(x))] + [(0, 0)] * (x.ndim - 1)), batch)
-            totals += _score(self._loaded.model, self._loaded.params, batch).tolist()[: len(some)]
+            totals += _score(self.loaded.model, self.loaded.params, batch).tolist()[: len(some)]
         return totals

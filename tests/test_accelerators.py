@@ -133,5 +133,11 @@ def test_full_size_steps_lower_for_accelerators(pretend, variant, platform, targ
     prefill = (program, params, Job([0], Options(Decoder.parse("beam:5")), 64, 0).settings, 320)
     assert jax.export.export(loop.one_slot, platforms=[target])(*prefill).platforms == (target,)
     flags = np.zeros(config.data.vocab_size, bool)
-    run = (program, params, loop.one_slot.eval_shape(*prefill), Vocabulary(number, flags, flags, None), number, number)
+    run = (
+        program,
+        params,
+        loop.one_slot.eval_shape(*prefill),
+        Vocabulary(number, flags, flags, None),
+        loop.Until(9, 0, 0),
+    )
     assert "stablehlo.while" in jax.export.export(loop.run, platforms=[target])(*run).mlir_module()

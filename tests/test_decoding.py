@@ -427,3 +427,19 @@ def test_a_pool_that_grows_longer_and_then_shrinks_gives_the_uncached_models_rep
         log_probs = oracle_log_probs(model, params, job.prompt + candidate.tokens[:-1])[job.length :]
         assert (log_probs[:, 1:].argmax(-1) + 1).tolist() == candidate.tokens
         assert candidate.log_prob == pytest.approx(log_probs[:, 1:].max(-1).sum(), abs=1e-4)
+
+
+def test_finished_samples_are_dropped_and_the_rest_draw_what_they_would_have(monkeypatch):
+    engine, widths, run, prompts = scripted(script()), [], loop.run, [[9, END], [10, END], [11, END]]
+    set_budget(monkeypatch, Budget(32, 2**30, 64, False))
+    expected = decode(engine, prompts, "topp:0.99", best_of=32, temperature=3)
+    set_budget(monkeypatch, Budget(32, 2**30, 64, True))
+
+    def measured(program, params, slots, *rest):
+        widths.append(slots.numbers.shape[1])
+        return run(program, params, slots, *rest)
+
+    monkeypatch.setattr(loop, "run", measured)
+    monkeypatch.setattr(pool, "SHRINK", 2)
+    assert decode(engine, prompts, "topp:0.99", best_of=32, temperature=3) == expected
+    assert widths.count(32) == 3 and 16 in widths and all(len(each) == 32 for each in expected)

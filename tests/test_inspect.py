@@ -2,7 +2,8 @@ import json
 
 from support import letter_store, write_splits
 
-from jaxdialog import evaluation
+from jaxdialog import evaluation, preparation
+from jaxdialog.cli.config_files import load_config
 from jaxdialog.types import Dialogue
 
 TRAIN = [["ab", "cd", "e"], ["ab", "", "cdefg"], ["alone"], ["x" * 20, "y"]]
@@ -28,3 +29,14 @@ def test_shared_references_make_one_example_of_all_replies_to_a_post():
     store = letter_store(Dialogue(pair) for pair in [("p", "a"), ("q", "b"), ("p", "c")])
     shared = [(context.turns, references) for context, references in evaluation.examples(store, "last", "shared")]
     assert shared == [(("p",), ["a", "c"]), (("q",), ["b"])] and len(evaluation.examples(store, "last")) == 3
+
+
+def test_rows_are_lengthened_for_a_new_run_whose_dialogues_would_leave_them_part_empty(tmp_path):
+    dialogues = [["好" * 60 + str(number), "嗯" * 12] for number in range(100, 220)]  # 77 tokens or so
+    data = write_splits(tmp_path / "data", dialogues)
+    settings = {"data.path": str(data), "data.tokenizer": "char", "data.max_context": "100", "data.max_reply": "20"}
+    config = load_config("custom:small", settings).config
+    new = preparation.prepare(config)
+    assert (new.config.data.row_length, new.config.model.positions, len(new.train_rows)) == (256, 128, 40)
+    resumed = preparation.prepare(new.config.replace({"data.row_length": None}), new.tokenizer)
+    assert (resumed.train_rows.row_length, len(resumed.train_rows)) == (128, 120)

@@ -53,10 +53,10 @@ def _describe_model(loaded: loading.LoadedModel) -> dict[str, Any]:
 
 def describe(responder: Responder, options: Options, contexts: Contexts) -> dict[str, Any]:
     """All that decides the replies, by content: files may move, and other files may take their names."""
-    job = _describe_model(responder._loaded) | dataclasses.asdict(options)
+    job = _describe_model(responder.loaded) | dataclasses.asdict(options)
     if (name := job.pop("backward_model")) and options.ranker == "mmi":
         # The very weights that will rank: a second reading could find a later checkpoint.
-        job |= {f"backward {key}": value for key, value in _describe_model(responder._backward(name)._loaded).items()}
+        job |= {f"backward {key}": value for key, value in _describe_model(responder.backward(name).loaded).items()}
     blocked = hashlib.sha256(json.dumps(job.pop("blocked_words")).encode())
     return job | {
         "decoder": options.decoder.name,

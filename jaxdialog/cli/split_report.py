@@ -22,7 +22,15 @@ from jaxdialog.metrics.scoring import Scorer
 from jaxdialog.preparation import check_limits, split_stores
 from jaxdialog.study.kept import Kept, label
 
-_TRAINING_ONLY = ("data.weights", "data.targets", "data.direction", "data.dedupe", "data.tokenizer", "data.vocab_size")
+_TRAINING_ONLY = (
+    "data.weights",
+    "data.targets",
+    "data.direction",
+    "data.dedupe",
+    "data.row_length",
+    "data.tokenizer",
+    "data.vocab_size",
+)
 _DATA_KEYS = [key for key in FIELDS if key.startswith("data.") and key not in _TRAINING_ONLY]
 
 

@@ -32,6 +32,7 @@ class ConcatenatedLayout:
     max_context: int  # tokens, markers included
     max_reply: int  # tokens, before the marker
     max_turns: int | None = None  # of a context, beside the persona
+    longer_rows: int | None = None  # tokens, where more than the longest window needs
 
     one_reply_a_window: ClassVar[bool] = False
 
@@ -63,7 +64,7 @@ class ConcatenatedLayout:
         return self._rows(store, [type(self).__name__, dataclasses.astuple(self), targets, training], windows)
 
     def _rows(self, store: TokenStore, key: Any, windows: Windows) -> WindowRows:
-        return PackedRows(store, row_length(self.max_context, self.max_reply), key, windows)
+        return PackedRows(store, max(row_length(self.max_context, self.max_reply), self.longer_rows or 0), key, windows)
 
     def _fit_context(
         self,

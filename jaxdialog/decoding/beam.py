@@ -14,6 +14,7 @@ from jaxdialog.decoding.search import Hypotheses, Step
 class Beam:
     width: int
     results: int = 1
+    can_narrow = False
 
     def start(self) -> Float[np.ndarray, "N"]:
         return np.where(np.arange(self.width) == 0, np.float32(0), -np.inf)  # equal beams would pick equal tokens

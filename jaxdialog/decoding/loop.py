@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxdialog.decoding import constraints
@@ -28,11 +29,20 @@ class Slots(NamedTuple):
     shared: Any  # [B, ...], read-only: the model's view of the context
     state: Any  # [B, N, ...]: the model's view of each reply so far
     word_state: Int[Array, "B N"]  # the blocklist's
+    numbers: Int[Array, "B N"]
     live: Hypotheses
     finished: Hypotheses
     clock: Int[Array, "B"]
     settings: Settings
     is_busy: Bool[Array, "B"]
+
+
+class Until(NamedTuple):
+    """The loop stops at the first of these."""
+
+    steps: ArrayLike
+    busy: ArrayLike  # slots, at most
+    live: ArrayLike  # hypotheses, at most
 
 
 def start(program: Program, params: Params, prompt: Prompt, settings: Settings) -> Slots:
@@ -55,7 +65,8 @@ def prefill(
 
     live, finished = empty(first), empty(jnp.full(results, -jnp.inf, jnp.float32))
     word_state, clock = jnp.zeros((count, width), jnp.int16), jnp.zeros(count, jnp.int32)
-    return Slots(shared, state, word_state, live, finished, clock, settings, jnp.ones(count, bool))
+    numbers = jnp.tile(jnp.arange(width), (count, 1))
+    return Slots(shared, state, word_state, numbers, live, finished, clock, settings, jnp.ones(count, bool))
 
 
 @functools.partial(jax.jit, static_argnames=("program", "context_length"))
@@ -77,6 +88,14 @@ def resize(slots: Slots, places: Int[Array, "B"], shapes: tuple[tuple[int, ...],
     return jax.tree.unflatten(tree, map(fit, leaves, shapes))
 
 
+@functools.partial(jax.jit, static_argnames="width")
+def narrow(slots: Slots, width: int) -> Slots:
+    """Keeps so many hypotheses of each prompt, the live ones first."""
+    kept = jnp.arange(len(slots.clock))[:, None], jax.lax.top_k(slots.live.log_prob, width)[1]
+    names = "state", "word_state", "numbers", "live"
+    return slots._replace(**{name: jax.tree.map(lambda leaf: leaf[kept], getattr(slots, name)) for name in names})
+
+
 @functools.partial(jax.jit, donate_argnames="slots")
 def write(slots: Slots, places: Int[Array, "G"], new: Slots) -> Slots:
     """`new` may have a shorter context. A place past the last is dropped."""
@@ -84,19 +103,18 @@ def write(slots: Slots, places: Int[Array, "G"], new: Slots) -> Slots:
 
 
 @functools.partial(jax.jit, static_argnames="program", donate_argnames="slots")
-def run(
-    program: Program, params: Params, slots: Slots, vocabulary: Vocabulary, until_free: Array, most_steps: Array
-) -> Slots:
-    """Decodes until so many slots are free, or for so many steps."""
+def run(program: Program, params: Params, slots: Slots, vocabulary: Vocabulary, until: Until) -> Slots:
     settings, rows = slots.settings, jnp.arange(len(slots.clock))
     keys = settings.keys()
 
     def goes_on(carry: tuple[Array, Slots]) -> Array:
-        return (carry[0] < most_steps) & (jnp.sum(~carry[1].is_busy) < until_free)
+        steps, now = carry
+        live = jnp.sum((now.live.log_prob > -jnp.inf) & now.is_busy[:, None])
+        return (steps < until.steps) & (now.is_busy.sum() > until.busy) & (live > until.live)
 
     def advance(carry: tuple[Array, Slots]) -> tuple[Array, Slots]:
         steps, now = carry
-        step, live = Step(now.clock, keys, settings, vocabulary), now.live.keep(now.is_busy[:, None])
+        step, live = Step(now.clock, keys, now.numbers, settings, vocabulary), now.live.keep(now.is_busy[:, None])
         # At step 0 this reads a filler: the marker that closes the context.
         last = live.tokens[rows, :, jnp.maximum(now.clock - 1, 0)]
         logits, state = program.model.apply({"params": params}, slots.shared, now.state, last, now.clock, method="step")
@@ -109,7 +127,8 @@ def run(
         if parents is not None:
             state, word_state = jax.tree.map(lambda leaf: leaf[rows[:, None], parents], (state, word_state))
         is_busy = (live.log_prob > -jnp.inf).any(axis=1)
-        return steps + 1, Slots(None, state, word_state, live, finished, now.clock + is_busy, settings, is_busy)
+        clock = now.clock + is_busy
+        return steps + 1, Slots(None, state, word_state, now.numbers, live, finished, clock, settings, is_busy)
 
     _, end = jax.lax.while_loop(goes_on, advance, (jnp.int32(0), slots._replace(shared=None)))
     return end._replace(shared=slots.shared)

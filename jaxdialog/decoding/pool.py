@@ -100,12 +100,12 @@ class Pool:
 
     def advance(self, most_steps: int | None) -> list[Update]:
         """Takes so many steps and reports on every job; or with None, runs until it can refill or has finished."""
-        most_busy = self._refill(most_steps is None)
-        if not self._waiting and most_steps is None and self._budget.fits_closely:
-            most_busy = self._shrink()
+        most_busy, most_live = self._refill(most_steps is None), 0
+        if most_steps is None and self._budget.fits_closely:
+            most_busy, most_live = most_busy if self._waiting else self._shrink(), self._narrow()
         slots = self._slots._replace(is_busy=np.isin(np.arange(self._count), list(self._busy)))
-        limits = np.int32(self._count - most_busy), np.int32(most_steps or 2**30)
-        slots = self._slots = loop.run(self._program, self._params, slots, self._vocabulary, *limits)
+        until = loop.Until(*np.array([most_steps or 2**30, most_busy, most_live], np.int32))
+        slots = self._slots = loop.run(self._program, self._params, slots, self._vocabulary, until)
         is_busy, live, finished = jax.device_get((slots.is_busy, slots.live, slots.finished))
 
         updates, marker = [], int(self._vocabulary.marker)
@@ -119,6 +119,8 @@ class Pool:
             elif most_steps and job.options.streams:
                 row = live.tokens[place, 0]
                 updates.append(Update(job, row[row != marker].tolist(), None))
+        if not self._busy and live.log_prob.shape[1] < self._program.strategy.width:
+            self._slots, self._count = None, 0  # too narrow for the next prompt
         return updates
 
     def _refill(self, in_groups: bool) -> int:
@@ -146,15 +148,23 @@ class Pool:
 
     def _shrink(self) -> int:
         """Says to how many busy slots the pool must fall before it can shrink again."""
-
-        def smaller(count: int) -> int:
-            return power_of_two(count) // SHRINK if count * self._program.strategy.width > SHRINK else 0
-
-        count = self._count
-        while len(self._busy) <= smaller(count):
-            count = smaller(count)
+        count, width = self._count, self._program.strategy.width
+        while len(self._busy) <= _smaller(count, width):
+            count = _smaller(count, width)
         self._resize(count, self._context_length)
-        return smaller(count)
+        return _smaller(count, width)
+
+    def _narrow(self) -> int:
+        """Drops a lone prompt's finished samples, and says how few must be left before it can again."""
+        if self._count > 1 or not self._program.strategy.can_narrow:
+            return 0
+        is_live = np.asarray(self._slots.live.log_prob) > -np.inf
+        width = is_live.size
+        while is_live.sum() <= _smaller(width):
+            width = _smaller(width)
+        if width < is_live.size:
+            self._slots = loop.narrow(self._slots, width)
+        return _smaller(width)
 
     def _next_group(self, wanted: int) -> tuple[int, int]:
         """How many prompts to prefill together, and how wide. Each width has one size, and so one compilation."""
@@ -203,6 +213,11 @@ class Pool:
         arrays: Any = tokens, lengths, self._vocabulary.marker
         prompt = Prompt(*arrays)
         return loop.start(self._program, self._params, prompt, settings)
+
+
+def _smaller(count: int, rows_each: int = 1) -> int:
+    """The next size down, or 0 where a step would be no quicker."""
+    return power_of_two(count) // SHRINK if count * rows_each > SHRINK else 0
 
 
 def _candidate(job: Job, tokens: list[int], total: float) -> Candidate:

@@ -16,6 +16,7 @@ BLOCK = 256
 class Sample:
     width: int = 1
     shortlist: int | None = None  # at least any prompt's k; 1 is greedy, and None the whole vocabulary
+    can_narrow = True
 
     @property
     def results(self) -> int:
@@ -31,18 +32,18 @@ class Sample:
         log_probs: Float[Array, "B N V"],
         step: Step,
     ) -> tuple[Hypotheses, Hypotheses, None]:
-        def hypothesis_keys(key: Array, clock: Array) -> Array:
-            return jax.vmap(lambda n: jax.random.fold_in(jax.random.fold_in(key, n), clock))(jnp.arange(self.width))
+        def hypothesis_keys(key: Array, clock: Array, numbers: Array) -> Array:
+            return jax.vmap(lambda n: jax.random.fold_in(jax.random.fold_in(key, n), clock))(numbers)
 
-        settings, keys = step.settings, jax.vmap(hypothesis_keys)(step.keys, step.clock).ravel()
-        truncation = (jnp.repeat(each, self.width) for each in (settings.temperature, settings.top_k, settings.top_p))
+        settings, keys = step.settings, jax.vmap(hypothesis_keys)(step.keys, step.clock, step.numbers).ravel()
+        prompts, width = step.numbers.shape
+        truncation = (jnp.repeat(each, width) for each in (settings.temperature, settings.top_k, settings.top_p))
         tokens = self.choose(log_probs.reshape(len(keys), -1), keys, *truncation).reshape(live.log_prob.shape)
         totals = live.log_prob + jnp.take_along_axis(log_probs, tokens[..., None], axis=-1)[..., 0]
         live = live.extend(tokens, totals, step.clock)
         ends = step.ends(tokens) & (totals > -jnp.inf)
-        finished = Hypotheses(
-            jnp.where(ends[..., None], live.tokens, finished.tokens), jnp.where(ends, totals, finished.log_prob)
-        )
+        places = jnp.arange(prompts)[:, None], jnp.where(ends, step.numbers, self.results)
+        finished = jax.tree.map(lambda old, new: old.at[places].set(new, mode="drop"), finished, live)
         return live.keep(~ends), finished, None
 
     def choose(

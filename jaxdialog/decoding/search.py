@@ -52,6 +52,7 @@ class Vocabulary(NamedTuple):
 class Step(NamedTuple):
     clock: Int[Array, "B"]
     keys: Key[Array, "B"]
+    numbers: Int[Array, "B N"]  # which of a prompt's samples each live hypothesis is
     settings: Settings
     vocabulary: Vocabulary
 
@@ -64,7 +65,11 @@ class Strategy(Protocol):
 
     @property
     def width(self) -> int:
-        """Live hypotheses for each prompt."""
+        """Live hypotheses for each prompt, at the start."""
+
+    @property
+    def can_narrow(self) -> bool:
+        """Whether a finished hypothesis's place is of no more use, so that the loop may drop it."""
 
     @property
     def results(self) -> int:
