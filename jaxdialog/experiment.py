@@ -11,6 +11,7 @@ from jaxdialog.console import log
 from jaxdialog.data import pipeline
 from jaxdialog.errors import UserError
 from jaxdialog.preparation import Prepared, prepare, total_steps
+from jaxdialog.runtime import on_cpu
 from jaxdialog.sharding import make_mesh
 from jaxdialog.storage.checkpoints import Checkpoints
 from jaxdialog.storage.metrics_log import metrics_log
@@ -89,6 +90,8 @@ def _train(prepared: Prepared, run: RunFolder, mesh: jax.sharding.Mesh) -> None:
         def save(state: TrainState, progress: Progress) -> None:
             metrics.sync()
             checkpoints.save(state.params, state.optimizer, progress)
+            if on_cpu():  # there a save beside the steps would take their cores, and add its copy to their memory
+                checkpoints.wait()
 
         low, high = VALIDATION_INTERVAL_RANGE
         with (

@@ -1,9 +1,7 @@
 """What depends on the machine: where caches go, which dtype is fast, and process-wide tuning."""
 
-import ctypes
 import logging
 import os
-import platform
 import sys
 from pathlib import Path
 from typing import Any
@@ -12,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from numpy._core._multiarray_umath import __cpu_features__
 
-from jaxdialog import cluster, cluster_start, paths
+from jaxdialog import cluster, cluster_start, heap, paths
 
 
 def bucket_cache() -> Path | None:
@@ -55,11 +53,7 @@ def tune_process() -> None:
     if cluster.has_peers() and on_cpu():  # programs read from the cache can start their collectives out of order
         jax.config.update("jax_enable_compilation_cache", False)
     _quieten_orbax()
-    if platform.libc_ver()[0] == "glibc":
-        # Keep freed memory in one heap: otherwise every step pays page faults for all its scratch memory.
-        trim_threshold, mmap_max, arena_max = -1, -4, -8
-        for option, value in ((trim_threshold, 2**31 - 1), (mmap_max, 0), (arena_max, 1)):
-            ctypes.CDLL(None).mallopt(option, value)
+    heap.keep_freed_memory()
     cluster_start.require_expected_devices()
     # The first collective connects the hosts, and Gloo waits only 30 s for that. So it comes before any uneven work.
     cluster.wait_for_all()
