@@ -9,7 +9,7 @@ demo: $(VENV)/installed
 	$(BIN)/python -m jaxdialog.main --config=configs/demo.py
 
 test: $(VENV)/installed-test
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 test-peers: $(VENV)/installed-test $(VENV)/installed-peers
 	$(BIN)/pytest -m peers

@@ -128,8 +128,6 @@ class LossConfig:
 
 @dataclass(frozen=True)
 class OptimizerConfig:
-    method: str = setting("adam", one_of("adam", "muon"))
-    average: float = setting(0.0, SHARE)
     schedule: str = setting("noam", one_of("noam", "linear", "cosine", "constant"))
     learning_rate: float | None = setting(None, POSITIVE)
     warmup_steps: int | None = setting(None, at_least(0))
@@ -139,6 +137,8 @@ class OptimizerConfig:
     epsilon: float = setting(1e-9, POSITIVE)
     weight_decay: float = setting(0.0, at_least(0))
     clip_norm: float = setting(1.0, POSITIVE)
+    method: str = setting("adam", one_of("adam", "muon"))
+    average: float = setting(0.0, SHARE)
 
 
 @dataclass(frozen=True)

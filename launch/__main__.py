@@ -4,6 +4,7 @@ import argparse
 import re
 import secrets
 import shlex
+import shutil
 import signal
 import sys
 import tempfile
@@ -153,7 +154,7 @@ def main(arguments: Sequence[str]) -> int:
             job = Job.parse(flags.training, flags.env)
             (tpu if flags.tpu else instances).check_paths(job)
             extras = "cuda,gcs" if (flags.expect or "").startswith("gpu") else "tpu,gcs"
-            if job.cache:
+            if job.cache and (flags.dry_run or shutil.which("gcloud")):  # else the error comes first
                 say(f"The hosts keep tokenised data, which holds its text, in {job.cache}. It stays after the job.")
             if flags.dry_run:
                 _show_plan(provider, job, extras, flags.keep)

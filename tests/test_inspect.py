@@ -32,9 +32,9 @@ def test_shared_references_make_one_example_of_all_replies_to_a_post():
 
 
 def test_rows_are_lengthened_for_a_new_run_whose_dialogues_would_leave_them_part_empty(tmp_path):
-    dialogues = [["好" * 60 + str(number), "嗯" * 12] for number in range(100, 220)]  # 77 tokens or so
+    dialogues = [["好" * 64 + str(number), "嗯" * 12] for number in range(100, 220)]  # 80 tokens each
     data = write_splits(tmp_path / "data", dialogues)
-    settings = {"data.path": str(data), "data.tokenizer": "char", "data.max_context": "100", "data.max_reply": "20"}
+    settings = {"data.path": str(data), "data.tokenizer": "char", "data.max_context": 100, "data.max_reply": 20}
     config = load_config("custom:small", settings).config
     new = preparation.prepare(config)
     assert (new.config.data.row_length, new.config.model.positions, len(new.train_rows)) == (256, 128, 40)

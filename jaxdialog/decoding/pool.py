@@ -100,9 +100,9 @@ class Pool:
 
     def advance(self, most_steps: int | None) -> list[Update]:
         """Takes so many steps and reports on every job; or with None, runs until it can refill or has finished."""
-        most_busy, most_live = self._refill(most_steps is None), 0
-        if most_steps is None and self._budget.fits_closely:
-            most_busy, most_live = most_busy if self._waiting else self._shrink(), self._narrow()
+        most_busy, most_live = self._refill(most_steps is None), self._narrow()
+        if most_steps is None and self._budget.fits_closely and not self._waiting:
+            most_busy = self._shrink()
         slots = self._slots._replace(is_busy=np.isin(np.arange(self._count), list(self._busy)))
         until = loop.Until(*np.array([most_steps or 2**30, most_busy, most_live], np.int32))
         slots = self._slots = loop.run(self._program, self._params, slots, self._vocabulary, until)
@@ -119,8 +119,6 @@ class Pool:
             elif most_steps and job.options.streams:
                 row = live.tokens[place, 0]
                 updates.append(Update(job, row[row != marker].tolist(), None))
-        if not self._busy and live.log_prob.shape[1] < self._program.strategy.width:
-            self._slots, self._count = None, 0  # too narrow for the next prompt
         return updates
 
     def _refill(self, in_groups: bool) -> int:
@@ -128,6 +126,8 @@ class Pool:
         wanted, self._is_large = 1, self._is_large or (in_groups and len(self) >= LARGE_BATCH)
         while wanted < len(self):
             wanted *= self._growth
+        if self._slots and not self._busy and self._slots.numbers.shape[1] < self._program.strategy.width:
+            self._slots, self._count = None, 0  # too narrow for the next prompt
         while self._waiting:
             size, width = self._next_group(wanted) if in_groups else (1, self._width(self._waiting[0].length))
             context_length = max(
@@ -155,8 +155,9 @@ class Pool:
         return _smaller(count, width)
 
     def _narrow(self) -> int:
-        """Drops a lone prompt's finished samples, and says how few must be left before it can again."""
-        if self._count > 1 or not self._program.strategy.can_narrow:
+        """Drops the finished samples of a prompt that fills the pool, and says at how few it can do so again."""
+        strategy, budget = self._program.strategy, self._budget
+        if not (budget.fits_closely and strategy.can_narrow and 2 * strategy.width > budget.hypotheses):
             return 0
         is_live = np.asarray(self._slots.live.log_prob) > -np.inf
         width = is_live.size

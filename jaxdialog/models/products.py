@@ -27,7 +27,8 @@ def dot_over_rows(a: Float[Array, "*G M K"], b: Float[Array, "*G M N"]) -> Float
     """aᵀ @ b, the shape of every weight gradient."""
     # On a CPU, older XLA runs this in float32 at a third of the speed unless an operand is transposed first.
     if _has_cpu_cliffs(a) and jax.__version_info__ < (0, 12) and _has_blocks(a.shape[-2]):
-        return dot(_transposed_copy(a), b)
+        # XLA has no kernel for what it would get by folding a caller's transpose into this product.
+        return jax.lax.optimization_barrier(dot(_transposed_copy(a), b))
     return jnp.einsum("...mk,...mn->...kn", a, b, preferred_element_type=jnp.float32)
 
 
