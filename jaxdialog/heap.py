@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # mallopt's names
-_SLACK_BYTES, _POLL_SECONDS = 2**28, 0.05
+_SLACK_BYTES, _POLL_SECONDS = 2**27, 0.05
 _STATISTICS = Path("/proc/self/statm")
 
 
@@ -28,9 +28,9 @@ def resident_bytes() -> int:
 
 def _trim_at_each_new_peak(libc: ctypes.CDLL) -> None:
     """Growth means that no freed block fitted, so those are given back. Steady work never gets here."""
-    needed = 0
+    peak = 0
     while True:
         time.sleep(_POLL_SECONDS)
-        if resident_bytes() > needed + _SLACK_BYTES:
+        if (resident := resident_bytes()) > peak + _SLACK_BYTES:
+            peak = resident  # from before the trim, or one that fell between two steps would be repeated at every step
             libc.malloc_trim(0)
-            needed = max(needed, resident_bytes())
