@@ -46,6 +46,8 @@ def product_dtype(name: str) -> jnp.dtype:
 
 def tune_process() -> None:
     """Settings that belong to a whole process, so the commands make them and the library does not."""
+    # On a CPU, a step that waits its turn already holds its scratch memory, which would double that.
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
     # Only the leader writes this cache, and GPU hosts that compile without it wait for its share of the tuning.
     if not jax.config.values["jax_compilation_cache_dir"] and not cluster.has_peers():
         jax.config.update("jax_compilation_cache_dir", str(cache_root() / "compiled"))

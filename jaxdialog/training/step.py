@@ -14,7 +14,6 @@ from jaxtyping import Array, Float, Int
 
 from jaxdialog import sharding
 from jaxdialog.config import LossConfig
-from jaxdialog.runtime import on_cpu
 from jaxdialog.training.optimizer import Schedule, trained_weights
 from jaxdialog.types import Batch, LossSums, Params
 
@@ -94,8 +93,6 @@ class Trainer:
         with jax.set_mesh(self.mesh):
             microbatches = split_batch(batch, self.microbatch_size, self.mesh)
             signals = _on_own_devices(signal, self.mesh) if self.mesh.is_multi_process else None
-            if on_cpu():  # there a step that waits its turn already holds its scratch memory
-                jax.block_until_ready(state)
             return self._jitted_step(state, microbatches, np.int32(number), signals)
 
     @functools.cached_property
