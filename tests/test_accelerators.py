@@ -100,6 +100,14 @@ def test_the_accelerators_padded_vocabulary_and_products_change_nothing_in_float
         assert_trees_close(actual, expected)
 
 
+def test_the_accelerators_rounded_products_stay_close_to_float32(pretend):
+    pretend("gpu")
+    models = [tiny_model(dtype=dtype).clone(attention="plain") for dtype in ("bfloat16", "float32")]
+    half, full = (jax.jit(each.apply)({"params": random_params(each)}, rows_of(DIALOGUES)) for each in models)
+    assert not np.array_equal(half, full)
+    assert_trees_close(half, full, 5e-2)
+
+
 def test_rematerialisation_keeps_the_gradients_and_stores_little():
     model, batch = tiny_model(dropout=0.2), rows_of(DIALOGUES)
     params, keys, grads, stored = random_params(model), jax.random.split(jax.random.key(0), 1), [], []
