@@ -1,6 +1,7 @@
 """Wires one stage: checks the run folder, prepares the data, and trains."""
 
 import itertools
+import math
 from pathlib import Path
 
 import jax
@@ -94,6 +95,7 @@ def _train(prepared: Prepared, run: RunFolder, mesh: jax.sharding.Mesh) -> None:
                 checkpoints.wait()
 
         low, high = VALIDATION_INTERVAL_RANGE
+        epoch = math.ceil(len(rows) / config.train.batch_size)  # rounded down, it would fall just before the last step
         with (
             metrics_log(run.path, progress.step if resuming else -1) as metrics,
             pipeline.training_batches(
@@ -109,7 +111,7 @@ def _train(prepared: Prepared, run: RunFolder, mesh: jax.sharding.Mesh) -> None:
                 trainer=trainer,
                 config=config.train,
                 total_steps=steps,
-                validate_every=config.train.validate_every or min(max(len(rows) // config.train.batch_size, low), high),
+                validate_every=config.train.validate_every or min(max(epoch, low), high),
                 validate=validate,
                 write_line=metrics.write_line,
                 save=save,
