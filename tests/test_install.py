@@ -23,7 +23,8 @@ def test_the_demo_runs_from_a_wheel_and_from_a_git_url(tmp_path):
     run(programs / "pip", "wheel", "--no-deps", ROOT)
     run(programs / "pip", "install", *tmp_path.glob("jaxdialog-*.whl"))
     printed = run(programs / "python", "-m", "jaxdialog.main", "--config=configs/demo.py")
-    table = {line.split()[0]: float(line.split()[1]) for line in printed.splitlines()[-4:]}
+    rows = printed.partition("───\n")[2].partition("lookup")[0].splitlines()[::2]  # each has its intervals below it
+    table = {row.split()[0]: float(row.split()[1]) for row in rows}
     assert list(table) == ["greedy", "beam:5", "topk:20", "topp:0.9"] and min(table.values()) > 35  # Bleu
 
     run(programs / "pip", "uninstall", "--yes", "jaxdialog")
