@@ -130,9 +130,7 @@ class Pool:
             self._slots, self._count = None, 0  # too narrow for the next prompt
         while self._waiting:
             size, width = self._next_group(wanted) if in_groups else (1, self._width(self._waiting[0].length))
-            context_length = max(
-                self._context_length, self._room(width if self._budget.fits_closely else self._longest)
-            )
+            context_length = max(self._context_length, self._room(width))
             count = min(max(self._count, wanted), self._most_slots(context_length))
             if len(self._busy) > count - size:
                 return count - size

@@ -8,6 +8,7 @@ from jaxtyping import Array, Bool, Float, Int, Key
 
 from jaxdialog.config import LossConfig
 from jaxdialog.models.attention import MASKED
+from jaxdialog.models.layers import Dense, tied_logits
 from jaxdialog.models.loss import cross_entropy
 from jaxdialog.models.products import matmul
 from jaxdialog.sharding import keep_rows_split
@@ -27,17 +28,12 @@ def attend(
     return matmul(jax.nn.softmax(jnp.where(visible, scores, MASKED)), values, dtype)
 
 
-class Linear(nn.Module):
+class Linear(Dense):
     """Initialised to keep its input's scale. `Dense`'s small weights fade a signal that has no residual path."""
 
-    features: int
-    dtype: jnp.dtype
-
-    @nn.compact
-    def __call__(self, x: Float[Array, "... D"]) -> Float[Array, "... F"]:
-        kernel = self.param("kernel", nn.initializers.normal(x.shape[-1] ** -0.5), (x.shape[-1], self.features))
-        products = matmul(x.reshape(-1, x.shape[-1]), kernel, self.dtype).reshape(*x.shape[:-1], self.features)
-        return products + self.param("bias", nn.initializers.zeros, (self.features,))
+    @nn.nowrap
+    def kernel_init(self, inputs: int) -> nn.initializers.Initializer:
+        return nn.initializers.normal(inputs**-0.5)
 
 
 class Baseline(nn.Module):
@@ -53,8 +49,7 @@ class Baseline(nn.Module):
         return keep_rows_split(self.token_table[tokens].astype(jnp.float32) * self.token_table.shape[1] ** 0.5)
 
     def _logits(self, features: Float[Array, "B N E"]) -> Float[Array, "B N V"]:
-        logits = matmul(features.reshape(-1, features.shape[-1]), self.token_table, self.dtype, True)
-        return logits.reshape(*features.shape[:2], -1)
+        return tied_logits(features, self.token_table, self.dtype)
 
     def _cross_entropy(self, features: Array, batch: Batch, smoothing: float) -> tuple[Array, Float[Array, "B"]]:
         """The loss, and each row's plain NLL."""

@@ -23,12 +23,20 @@ class Dense(nn.Module):
 
     @nn.compact
     def __call__(self, x: Float[Array, "... D"]) -> Float[Array, "... F"]:
-        kernel = self.param("kernel", normal_init, (x.shape[-1], self.features))
+        kernel = self.param("kernel", self.kernel_init(x.shape[-1]), (x.shape[-1], self.features))
         bias = self.param("bias", nn.initializers.zeros, (self.features,))
         if self.may_round and not on_cpu():
             return x.astype(self.dtype) @ kernel.astype(self.dtype) + bias.astype(self.dtype)
         product = matmul(x.reshape(-1, x.shape[-1]).astype(jnp.float32), kernel, self.dtype)
         return (product + bias).reshape(*x.shape[:-1], self.features)
+
+    @nn.nowrap
+    def kernel_init(self, inputs: int) -> nn.initializers.Initializer:
+        return normal_init
+
+
+def tied_logits(x: Float[Array, "B T D"], table: Float[Array, "V D"], dtype: jnp.dtype) -> Float[Array, "B T V"]:
+    return matmul(x.reshape(-1, x.shape[-1]), table, dtype, True).reshape(*x.shape[:2], -1)
 
 
 def layer_norm(name: str | None = None) -> nn.LayerNorm:

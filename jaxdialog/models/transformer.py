@@ -13,9 +13,8 @@ from jaxtyping import Array, Float, Int, Key
 from jaxdialog.config import LossConfig
 from jaxdialog.models import attention, fused_attention
 from jaxdialog.models.attention import KeysValues
-from jaxdialog.models.layers import Dense, dropout, gelu, layer_norm, normal_init
+from jaxdialog.models.layers import Dense, dropout, gelu, layer_norm, normal_init, tied_logits
 from jaxdialog.models.loss import cross_entropy, joint_loss
-from jaxdialog.models.products import matmul
 from jaxdialog.sharding import keep_rows_split
 from jaxdialog.types import LossSums, PackedBatch, Params, Prompt
 
@@ -173,4 +172,4 @@ class TransformerLM(nn.Module):
         return self.outer_norm(x) if self.norm == "pre" else x, caches
 
     def _logits(self, hidden: Float[Array, "B T D"]) -> Float[Array, "B T V"]:
-        return matmul(hidden.reshape(-1, self.width), self.token_table, self.dtype, True).reshape(*hidden.shape[:2], -1)
+        return tied_logits(hidden, self.token_table, self.dtype)
