@@ -12,6 +12,7 @@ Params = Any  # a tree of arrays: the model's Flax `params` collection
 # A layout's tree of arrays, with rows first. A row of zeros is padding. All have `targets` and its mask `is_reply`.
 Batch = Any
 SPLITS = ("train", "valid", "test")
+BITS = "uint16"  # a bfloat16 kernel seen as integers, in which form a CPU multiplies a single row faster
 
 
 class Dialogue(NamedTuple):

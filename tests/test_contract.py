@@ -115,6 +115,13 @@ def test_a_small_set_is_learnt_by_heart_and_that_needs_the_context(run):
     assert [best.text for best, *_ in replies] == REPLIES
 
 
+def test_a_lone_reply_in_bfloat16_is_the_one_learnt(run):
+    """On a CPU, one row has a product of its own."""
+    responder = Responder(loading.load_model(str(run.path), dtype="bfloat16"))
+    ((best,),) = responder.respond(CONTEXTS[3:4], Options(Decoder.parse("greedy")))
+    assert best.text == REPLIES[3]
+
+
 def test_stepwise_log_probabilities_are_the_teacher_forced_ones_whatever_the_padding(run):
     """Decoding is given no reply, so the teacher-forced score cannot have used a posterior either."""
     contexts = [CONTEXTS[0], CONTEXTS[1], CONTEXTS[3]._replace(persona=("I farm.",)), Dialogue(("a", "b") * 9)]

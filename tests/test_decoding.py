@@ -15,6 +15,7 @@ from jaxdialog.decoding.pool import Budget
 from jaxdialog.decoding.ranking import Candidate, likelihood
 from jaxdialog.decoding.sample import Sample
 from jaxdialog.decoding.scheduler import Queue, Scheduler
+from jaxdialog.decoding.weights import Weights
 from jaxdialog.errors import UserError
 
 VOCAB, LENGTH, END = 5, 4, 2
@@ -66,7 +67,7 @@ def decode(engine, prompts, decoder, first_example=0, **options):
 
 
 def set_budget(monkeypatch, budget):
-    for name in ("CPU_BUDGET", "ACCELERATOR_BUDGET"):
+    for name in ("CPU_BUDGET", "RNN_CPU_BUDGET", "ACCELERATOR_BUDGET"):
         monkeypatch.setattr(pool, name, budget)
 
 
@@ -254,6 +255,14 @@ def test_compilations_stay_within_the_number_of_buckets(monkeypatch):
     assert (loop.run._cache_size() - before[0], loop.prefill._cache_size() - before[1]) == (1, buckets) == (1, 3)
 
 
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU reads kernels as integers")
+def test_one_rows_kernels_share_the_memory_of_the_others():
+    weights = Weights(jax.tree.map(lambda leaf: leaf.astype("bfloat16"), PARAMS), jax.local_devices()[0])
+    one, many = (weights.for_rows(rows)["block_0"]["qkv"]["kernel"] for rows in (1, 2))
+    assert (one.dtype, many.dtype) == ("uint16", "bfloat16")
+    assert one.unsafe_buffer_pointer() == many.unsafe_buffer_pointer()
+
+
 def test_equation_5_counts_the_end_marker_and_takes_natural_logs():
     assert likelihood(Candidate([7, 8], True, -6.0)) == 2**-2
     assert likelihood(Candidate([7, 8], False, -6.0)) == 2**-3
@@ -404,6 +413,7 @@ def test_a_long_prompt_waits_rather_than_take_a_pool_past_its_memory(monkeypatch
 @pytest.mark.parametrize("fits_closely", [True, False])
 def test_a_pool_that_grows_longer_and_then_shrinks_gives_the_uncached_models_replies(fits_closely, monkeypatch):
     set_budget(monkeypatch, Budget(16, 2**30, 256, fits_closely))
+    monkeypatch.setattr(pool, "RESIZED_BYTES", 100_000)  # so in several parts
     model, shapes, run = tiny_model(vocab_size=11, positions=256), [], loop.run
     params, generator = random_params(model, 3), np.random.default_rng(0)
     engine = Scheduler(model, params, [b"", *PIECES[1:]], np.arange(11) == 0, 0, 160, 8)

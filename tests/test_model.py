@@ -10,7 +10,7 @@ from jaxdialog.cli.config_files import load_config
 from jaxdialog.config import LossConfig
 from jaxdialog.data.concatenated import ConcatenatedLayout
 from jaxdialog.models import attention, layers, loss, products, transformer
-from jaxdialog.types import Dialogue, Prompt
+from jaxdialog.types import BITS, Dialogue, Prompt
 
 TOKENS = [5, 0, 17, 124, 9, 9, 64, 0, 124, 33]
 DIALOGUES = [Dialogue(("abc", "de", "f")), Dialogue(("g", "hijklmnop")), Dialogue(("qrstuv", "w", "xy", "z"))]
@@ -117,6 +117,15 @@ def test_matmul_and_its_gradients_equal_plain_autodiff(shape, transposed, dtype)
     )
     plain, plain_vjp = jax.vjp(lambda a, b: a @ (b.mT if transposed else b), a, b)
     jax.tree.map(np.testing.assert_array_equal, (ours, vjp(a, b, grad)), (plain, plain_vjp(grad)))
+
+
+@pytest.mark.parametrize("depth", [7, 24, 80])
+def test_one_row_times_a_kernels_bits_is_the_bfloat16_product(depth):
+    generator = np.random.default_rng(depth)
+    row, kernel = generator.standard_normal((1, depth), np.float32), generator.standard_normal((depth, 33))
+    kernel = kernel.astype(jnp.bfloat16)
+    ours = jax.jit(products.matmul, static_argnums=2)(row, kernel.view(BITS), jnp.dtype("bfloat16"))
+    np.testing.assert_allclose(ours, row.astype(jnp.bfloat16).astype(float) @ kernel.astype(float), atol=1e-5)
 
 
 @pytest.mark.parametrize("norm", ["pre", "post"])

@@ -77,15 +77,14 @@ def one_slot(program: Program, params: Params, settings: Settings, context_lengt
 
 
 @functools.partial(jax.jit, static_argnames="shapes")
-def resize(slots: Slots, places: Int[Array, "B"], shapes: tuple[tuple[int, ...], ...]) -> Slots:
-    """The slots at `places`, with each array cut or padded to its entry in `shapes`."""
+def resize(leaves: list[Array], places: Int[Array, "B"], shapes: tuple[tuple[int, ...], ...]) -> list[Array]:
+    """Of these arrays of slots, the rows at `places`, each cut or padded to its entry in `shapes`."""
 
     def fit(leaf: Array, shape: tuple[int, ...]) -> Array:
         leaf = leaf[(places, *map(slice, shape))]
         return jnp.pad(leaf, [(0, 0), *((0, new - old) for new, old in zip(shape, leaf.shape[1:], strict=True))])
 
-    leaves, tree = jax.tree.flatten(slots)
-    return jax.tree.unflatten(tree, map(fit, leaves, shapes))
+    return list(map(fit, leaves, shapes))
 
 
 @functools.partial(jax.jit, static_argnames="width")

@@ -1,5 +1,6 @@
 """The host's side of one compiled loop: fills its slots with waiting prompts, and collects what they give."""
 
+import functools
 import itertools
 import math
 from collections import deque
@@ -14,8 +15,9 @@ from jaxdialog.decoding import loop
 from jaxdialog.decoding.options import Options
 from jaxdialog.decoding.ranking import Candidate
 from jaxdialog.decoding.search import Settings, Vocabulary
+from jaxdialog.decoding.weights import Weights
 from jaxdialog.runtime import on_cpu
-from jaxdialog.types import Params, Prompt
+from jaxdialog.types import Prompt
 
 
 @dataclass(frozen=True)
@@ -27,9 +29,12 @@ class Budget:
 
 
 CPU_BUDGET = Budget(hypotheses=48, cache_bytes=2**29, prefill_tokens=768, fits_closely=True)
+RNN_CPU_BUDGET = Budget(hypotheses=256, cache_bytes=2**29, prefill_tokens=4096, fits_closely=True)
 ACCELERATOR_BUDGET = Budget(hypotheses=2048, cache_bytes=2**32, prefill_tokens=32768, fits_closely=False)
+RNN_STATE_BYTES = 2**15  # of a hypothesis, at most. Such a state stays in a CPU's cache, so more rows pay
 LARGE_BATCH = 128  # prompts, which are worth twice as many prefill widths
 SHRINK = 4  # a batch's last replies move to a pool so many times smaller
+RESIZED_BYTES = 2**27  # at once
 
 
 def bucket(length: int) -> int:
@@ -75,16 +80,15 @@ class Update(NamedTuple):
 class Pool:
     """Fits itself to its jobs, within the budget. Sizes are rounded so that similar work shares compiled loops."""
 
-    def __init__(self, program: loop.Program, params: Params, vocabulary: Vocabulary, max_context: int, growth: int):
-        self._program, self._params, self._vocabulary = program, params, vocabulary
+    def __init__(self, program: loop.Program, weights: Weights, vocabulary: Vocabulary, max_context: int, growth: int):
+        self._program, self._weights, self._vocabulary = program, weights, vocabulary
         self._max_context, self._growth = max_context, growth
-        self._budget = CPU_BUDGET if on_cpu() else ACCELERATOR_BUDGET
         self._waiting: deque[Job] = deque()
         self._busy: dict[int, Job] = {}  # by slot
         self._slots: Any = None
         self._count = self._context_length = self._longest = 0
         self._is_large = False
-        self._shapes: dict[int, list[jax.ShapeDtypeStruct]] = {}  # of one slot, by context length
+        self._shapes: dict[int, loop.Slots] = {}  # of one slot, by context length
 
     def __len__(self) -> int:
         return len(self._waiting) + len(self._busy)
@@ -105,7 +109,8 @@ class Pool:
             most_busy = self._shrink()
         slots = self._slots._replace(is_busy=np.isin(np.arange(self._count), list(self._busy)))
         until = loop.Until(*np.array([most_steps or 2**30, most_busy, most_live], np.int32))
-        slots = self._slots = loop.run(self._program, self._params, slots, self._vocabulary, until)
+        params = self._weights.for_rows(slots.numbers.size)
+        slots = self._slots = loop.run(self._program, params, slots, self._vocabulary, until)
         is_busy, live, finished = jax.device_get((slots.is_busy, slots.live, slots.finished))
 
         updates, marker = [], int(self._vocabulary.marker)
@@ -120,6 +125,13 @@ class Pool:
                 row = live.tokens[place, 0]
                 updates.append(Update(job, row[row != marker].tolist(), None))
         return updates
+
+    @functools.cached_property
+    def _budget(self) -> Budget:
+        if not on_cpu():
+            return ACCELERATOR_BUDGET
+        state = self._slot_shapes(self._room(self._waiting[0].length)).state
+        return RNN_CPU_BUDGET if _bytes(state) <= RNN_STATE_BYTES * self._program.strategy.width else CPU_BUDGET
 
     def _refill(self, in_groups: bool) -> int:
         """Admits what fits, and says to how many busy slots the pool must fall before more does."""
@@ -185,22 +197,26 @@ class Pool:
         """The context length of slots that hold such a prompt."""
         return min(max(128, power_of_two(length)), -(-max(length, self._max_context - 1) // 64) * 64)
 
-    def _slot_shapes(self, context_length: int) -> list[jax.ShapeDtypeStruct]:
+    def _slot_shapes(self, context_length: int) -> loop.Slots:
         if context_length not in self._shapes:
             settings = next(itertools.chain(self._waiting, self._busy.values())).settings
-            one = loop.one_slot.eval_shape(self._program, self._params, settings, context_length)
-            self._shapes[context_length] = jax.tree.leaves(one)
+            arguments = self._program, self._weights.params, settings, context_length
+            self._shapes[context_length] = loop.one_slot.eval_shape(*arguments)
         return self._shapes[context_length]
 
     def _most_slots(self, context_length: int) -> int:
-        slot_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in self._slot_shapes(context_length))
-        by_memory = self._budget.cache_bytes // slot_bytes
+        by_memory = self._budget.cache_bytes // _bytes(self._slot_shapes(context_length))
         return max(1, min(by_memory, self._budget.hypotheses // self._program.strategy.width))
 
     def _resize(self, count: int, context_length: int) -> None:
         if (count, context_length) != (self._count, self._context_length):
-            shapes = tuple(leaf.shape[1:] for leaf in self._slot_shapes(context_length))
-            self._slots = loop.resize(self._slots, np.resize(list(self._busy) or [0], count), shapes)
+            shapes = tuple(leaf.shape[1:] for leaf in jax.tree.leaves(self._slot_shapes(context_length)))
+            places, (leaves, tree) = np.resize(list(self._busy) or [0], count), jax.tree.flatten(self._slots)
+            # Each part is let go before the next is copied, so that the cache is never held twice.
+            self._slots, size = None, -(-len(leaves) // (1 + _bytes(leaves) // RESIZED_BYTES))
+            for part in (slice(first, first + size) for first in range(0, len(leaves), size)):
+                leaves[part] = loop.resize(leaves[part], places, shapes[part])
+            self._slots = jax.tree.unflatten(tree, leaves)
             self._busy = dict(enumerate(self._busy.values()))
             self._count, self._context_length = count, context_length
 
@@ -211,7 +227,11 @@ class Pool:
         settings = jax.tree.map(lambda *values: np.resize(values, size), *(job.settings for job in jobs))
         arrays: Any = tokens, lengths, self._vocabulary.marker
         prompt = Prompt(*arrays)
-        return loop.start(self._program, self._params, prompt, settings)
+        return loop.start(self._program, self._weights.params, prompt, settings)
+
+
+def _bytes(tree: Any) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
 def _smaller(count: int, rows_each: int = 1) -> int:

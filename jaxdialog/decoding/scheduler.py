@@ -19,6 +19,7 @@ from jaxdialog.decoding.pool import Job, Pool, Update, bucket, power_of_two
 from jaxdialog.decoding.ranking import Candidate
 from jaxdialog.decoding.sample import Sample
 from jaxdialog.decoding.search import Strategy, Vocabulary
+from jaxdialog.decoding.weights import Weights
 from jaxdialog.errors import UserError
 from jaxdialog.types import Params
 
@@ -40,7 +41,7 @@ class Scheduler:
     ) -> None:
         """`pieces` are each id's bytes; an id without any is never emitted. Limits below `max_reply` share its loop."""
         self._model, self._pieces = model, pieces
-        self._params: dict[jax.Device | None, Params] = {None: params}  # copied to each device that needs them
+        self._weights = functools.cache(functools.partial(Weights, params))  # copied to each device that needs them
         self._max_context, self._max_reply = max_context, max_reply
         is_banned = np.array([not piece and token != marker for token, piece in enumerate(pieces)])
         self._plain = Vocabulary(*jax.device_put((np.int32(marker), is_banned, is_blank, None)))
@@ -87,10 +88,8 @@ class Scheduler:
         return Program(self._model, self._strategy(options), reply_length, discourages_repeats), options.blocked_words
 
     def new_pool(self, program: Program, blocked_words: tuple[str, ...], growth: int, device: jax.Device) -> Pool:
-        if device not in self._params:
-            self._params[device] = jax.device_put(self._params[None], device)
         vocabulary = jax.device_put(self._vocabulary(blocked_words), device)
-        return Pool(program, self._params[device], vocabulary, self._max_context, growth)
+        return Pool(program, self._weights(device), vocabulary, self._max_context, growth)
 
     def _strategy(self, options: Options) -> Strategy:
         decoder = options.decoder

@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float, Int, Key
 
 from jaxdialog.config import LossConfig
 from jaxdialog.models.attention import MASKED
-from jaxdialog.models.layers import Dense, tied_logits
+from jaxdialog.models.layers import Dense, embed, tied_logits
 from jaxdialog.models.loss import cross_entropy
 from jaxdialog.models.products import matmul
 from jaxdialog.sharding import keep_rows_split
@@ -46,7 +46,7 @@ class Baseline(nn.Module):
 
     def _embed(self, tokens: Int[Array, "B ..."]) -> Float[Array, "B ... E"]:
         """Scaled to unit variance, as in Vaswani et al."""
-        return keep_rows_split(self.token_table[tokens].astype(jnp.float32) * self.token_table.shape[1] ** 0.5)
+        return keep_rows_split(embed(self.token_table, tokens) * self.token_table.shape[1] ** 0.5)
 
     def _logits(self, features: Float[Array, "B N E"]) -> Float[Array, "B N V"]:
         return tied_logits(features, self.token_table, self.dtype)

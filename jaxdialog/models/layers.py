@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
-from jaxtyping import Array, Float, Key, UInt32
+from jaxtyping import Array, Float, Int, Key, UInt32
 
 from jaxdialog.models.products import matmul
 from jaxdialog.runtime import on_cpu
@@ -33,6 +33,12 @@ class Dense(nn.Module):
     @nn.nowrap
     def kernel_init(self, inputs: int) -> nn.initializers.Initializer:
         return normal_init
+
+
+def embed(table: Float[Array, "V D"], tokens: Int[Array, "B ..."]) -> Float[Array, "B ... D"]:
+    # Without the barrier, older XLA converts a whole bfloat16 table ahead of each decode loop on a CPU.
+    table, tokens = jax.lax.optimization_barrier((table, tokens))
+    return table[tokens].astype(jnp.float32)
 
 
 def tied_logits(x: Float[Array, "B T D"], table: Float[Array, "V D"], dtype: jnp.dtype) -> Float[Array, "B T V"]:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxdialog.models.baseline import Linear
-from jaxdialog.models.products import dot, dot_over_rows
+from jaxdialog.models.products import dot, dot_over_rows, matmul
 
 Carry = tuple[Array, ...]  # the output, and then an LSTM's memory
 KEEP_BIAS = 1.0  # on the gate that keeps the old state, so that a new model remembers
@@ -56,7 +56,7 @@ class Recurrent(nn.Module):
         return tuple(each.swapaxes(0, 1) for each in carries)
 
     def step(self, x: Float[Array, "B N D"], carry: Carry) -> Carry:
-        recurrent = dot(carry[0].reshape(-1, self.width).astype(self.dtype), self.kernel.astype(self.dtype))
+        recurrent = matmul(carry[0].reshape(-1, self.width), self.kernel, self.dtype)
         return self.cell.update(self.input(x), recurrent.reshape(*x.shape[:2], -1), carry)
 
 

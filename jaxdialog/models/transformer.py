@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int, Key
 from jaxdialog.config import LossConfig
 from jaxdialog.models import attention, fused_attention
 from jaxdialog.models.attention import KeysValues
-from jaxdialog.models.layers import Dense, dropout, gelu, layer_norm, normal_init, tied_logits
+from jaxdialog.models.layers import Dense, dropout, embed, gelu, layer_norm, normal_init, tied_logits
 from jaxdialog.models.loss import cross_entropy, joint_loss
 from jaxdialog.sharding import keep_rows_split
 from jaxdialog.types import LossSums, PackedBatch, Params, Prompt
@@ -154,9 +154,7 @@ class TransformerLM(nn.Module):
         self, tokens: Int[Array, "B T"], positions: Array, attend: Attend, views: list[Any], keys: Array | None = None
     ) -> tuple[Float[Array, "B T D"], list[Any]]:
         """`views` are what `attend` needs in each layer."""
-        # Without the barrier, older XLA converts a whole bfloat16 table ahead of each decode loop on a CPU.
-        table, tokens = jax.lax.optimization_barrier((self.token_table, tokens))
-        x = keep_rows_split(table[tokens].astype(jnp.float32) + self.position_table[positions])
+        x = keep_rows_split(embed(self.token_table, tokens) + self.position_table[positions])
         x = dropout(self.outer_norm(x) if self.norm == "post" else x, self.dropout, keys, 0)
         kernel = self.attention_kernel(tokens.shape[1]) if attend is _within_rows else "plain"
         fields = self.heads, self.ffn_width, self.norm == "pre", self.dropout, self.dtype, kernel
