@@ -101,7 +101,7 @@ def _fingerprint(value: Any) -> str:
 def _settings(options: Options, loaded: LoadedModel) -> dict[str, Any]:
     settings = {field.name: getattr(options, field.name) for field in dataclasses.fields(options)[1:]}
     worked_out = {"rank": options.ranker, "max_tokens": options.max_tokens or loaded.config.data.max_reply}
-    return settings | worked_out | {"dtype": str(loaded.model.dtype)}
+    return settings | worked_out | {"dtype": loaded.dtype}
 
 
 def measure(

@@ -10,13 +10,14 @@ import flax.linen as nn
 import jax
 
 from jaxdialog import paths
-from jaxdialog.config import FIELDS, Config
+from jaxdialog.config import FIELDS, INT8, Config
 from jaxdialog.console import log
 from jaxdialog.data.cache import local_copy
 from jaxdialog.data.tokenizer import BytePairs, SentencePiece, Tokenizer, tokenizer_class
 from jaxdialog.errors import UserError
 from jaxdialog.families import build_model, param_shapes
-from jaxdialog.models import gpt2
+from jaxdialog.models import gpt2, int8
+from jaxdialog.runtime import on_cpu
 from jaxdialog.storage import hugging_face
 from jaxdialog.storage.files import read_json
 from jaxdialog.storage.run_folder import RunFolder
@@ -45,6 +46,11 @@ class LoadedModel(NamedTuple):
     model: nn.Module
     params: Params
     step: int | None  # of a run's checkpoint
+    is_int8: bool = False
+
+    @property
+    def dtype(self) -> str:
+        return INT8 if self.is_int8 else str(self.model.dtype)
 
 
 def run_tokenizer(run: RunFolder) -> Tokenizer:
@@ -114,15 +120,18 @@ def _own_tokenizer(folder: Path, own: dict[str, Any]) -> Tokenizer:
 
 def load_weights(source: Source, dtype: str | None = None) -> LoadedModel:
     """For inference: the matrices that only enter products are cast once, instead of at every step."""
-    config = source.config.replace({"model.dtype": dtype} if dtype else {})
+    is_int8 = dtype == INT8
+    if is_int8 and on_cpu() and jax.__version_info__ < (0, 12):
+        log.info("With JAX %s, int8 saves memory but is slower; it is faster from JAX 0.12 on.", jax.__version__)
+    config = source.config.replace({"model.dtype": dtype} if dtype and not is_int8 else {})
     model = build_model(config)
 
     def place(path: tuple, leaf: jax.Array) -> jax.Array:
-        return jax.device_put(leaf.astype(model.dtype) if path[-1].key in ("kernel", "token_table") else leaf)
+        is_cast = path[-1].key in ("kernel", "token_table") and leaf.dtype != INT8
+        return jax.device_put(leaf.astype(model.dtype) if is_cast else leaf)
 
-    return LoadedModel(
-        config, source.tokenizer, model, jax.tree.map_with_path(place, source.read_params()), source.step
-    )
+    params = jax.tree.map_with_path(place, int8.quantised(source.read_params()) if is_int8 else source.read_params())
+    return LoadedModel(config, source.tokenizer, model, params, source.step, is_int8)
 
 
 def load_model(name: str, checkpoint: str = "best", dtype: str | None = None) -> LoadedModel:

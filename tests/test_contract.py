@@ -115,9 +115,12 @@ def test_a_small_set_is_learnt_by_heart_and_that_needs_the_context(run):
     assert [best.text for best, *_ in replies] == REPLIES
 
 
-def test_a_lone_reply_in_bfloat16_is_the_one_learnt(run):
+@pytest.mark.parametrize("dtype", ["bfloat16", "int8"])
+def test_a_lone_reply_in_a_lower_precision_is_the_one_learnt(run, dtype):
     """On a CPU, one row has a product of its own."""
-    responder = Responder(loading.load_model(str(run.path), dtype="bfloat16"))
+    responder = Responder(loading.load_model(str(run.path), dtype=dtype))
+    assert responder.loaded.dtype == dtype
+    assert dtype in [leaf.dtype for leaf in jax.tree.leaves(responder.loaded.params)]
     ((best,),) = responder.respond(CONTEXTS[3:4], Options(Decoder.parse("greedy")))
     assert best.text == REPLIES[3]
 

@@ -134,6 +134,7 @@ def test_another_job_is_refused_by_name_and_changes_nothing(interrupted, tmp_pat
         "--seed=1": "seed=0 (not 1)",
         "--max_tokens=3": "max_tokens=None (not 3)",
         "--dtype=bfloat16": "dtype=float32 (not bfloat16)",
+        "--dtype=int8": "dtype=float32 (not int8)",
         f"--blocked_words={tmp_path / 'words'}": "other blocked_words",
         f"--input={other}": "other input",
     }.items():

@@ -9,7 +9,8 @@ from jaxdialog import families
 from jaxdialog.cli.config_files import load_config
 from jaxdialog.config import LossConfig
 from jaxdialog.data.concatenated import ConcatenatedLayout
-from jaxdialog.models import attention, layers, loss, products, transformer
+from jaxdialog.models import attention, int8, layers, loss, products, transformer
+from jaxdialog.models.layers import Dense
 from jaxdialog.types import BITS, Dialogue, Prompt
 
 TOKENS = [5, 0, 17, 124, 9, 9, 64, 0, 124, 33]
@@ -117,6 +118,19 @@ def test_matmul_and_its_gradients_equal_plain_autodiff(shape, transposed, dtype)
     )
     plain, plain_vjp = jax.vjp(lambda a, b: a @ (b.mT if transposed else b), a, b)
     jax.tree.map(np.testing.assert_array_equal, (ours, vjp(a, b, grad)), (plain, plain_vjp(grad)))
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+def test_an_int8_product_is_exact_where_each_row_and_column_has_127_steps_of_its_own_size(rows):
+    generator = np.random.default_rng(rows)
+    x, kernel = generator.integers(-127, 128, (rows, 40)), generator.integers(-127, 128, (40, 6))
+    x[:, 0], kernel[1] = 127, -127
+    x, kernel = x * 8.0 ** np.arange(rows)[:, None], kernel * [1, 2**-9, 2**9, 0, 4, 0.5]
+    layer = {"kernel": kernel.astype(np.float32), "bias": np.zeros(6, np.float32)}
+    params = int8.quantised(layer)
+    assert params["kernel"].dtype == "int8"
+    ours = Dense(6, jnp.dtype("bfloat16")).apply({"params": params}, jnp.asarray(x))
+    np.testing.assert_allclose(ours, x @ kernel, rtol=1e-6)
 
 
 @pytest.mark.parametrize("depth", [7, 24, 80])

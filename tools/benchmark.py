@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import agreement, processes, report
-from benchmarks.jobs import CPU_JOBS, GPU_JOBS, JOBS, OURS, SIDES, TRANSFORMERS
+from benchmarks.jobs import CPU_JOBS, GPU_JOBS, JOBS, PEERS, SIDES, TRANSFORMERS
 
 
 def names(known: Collection[str]) -> Callable[[str], list[str]]:
@@ -77,7 +77,7 @@ def run(flags: argparse.Namespace, scratch: Path) -> dict[str, Any]:
             results[name][side] = result = processes.run_side(pythons[side], request)
             print(report.progress_line(name, side, inputs, result), file=sys.stderr, flush=True)
             summary({})
-    referee = pythons.get(TRANSFORMERS) or next((python for side, python in pythons.items() if side != OURS), None)
+    referee = pythons.get(TRANSFORMERS) or next((python for side, python in pythons.items() if side in PEERS), None)
     return summary(agreement.check(plan, results, referee))
 
 

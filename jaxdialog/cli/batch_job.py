@@ -41,7 +41,7 @@ def _describe_model(loaded: loading.LoadedModel) -> dict[str, Any]:
         weights.update(np.asarray(leaf).ravel().view(np.uint8).data)
     return {
         "checkpoint": loaded.step,
-        "dtype": str(loaded.model.dtype),
+        "dtype": loaded.dtype,
         "weights_sha256": weights.hexdigest(),
         "tokenizer_sha256": loaded.tokenizer.sha256,
     } | {

@@ -4,6 +4,7 @@ import argparse
 
 from jaxdialog.cli import flags as shared_flags
 from jaxdialog.cli import tables
+from jaxdialog.config import INT8
 from jaxdialog.decoding.options import Decoder, Options
 from jaxdialog.errors import UserError
 from jaxdialog.types import SPLITS
@@ -42,6 +43,8 @@ def decoding_options(flags: argparse.Namespace) -> list[Options]:
 
 
 def run(flags: argparse.Namespace) -> None:
+    if flags.keep and flags.dtype == INT8:
+        raise UserError("int8 is another model, whose figures would replace the run's own; leave out --keep.")
     options, scorer = decoding_options(flags), tables.scorer(flags)
 
     from jaxdialog.cli import split_report

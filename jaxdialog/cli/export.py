@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from jaxdialog.cli import flags as shared_flags
+from jaxdialog.config import INT8
 from jaxdialog.errors import UserError
 
 
@@ -15,6 +16,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
+    if flags.dtype == INT8:
+        raise UserError("An export cannot be int8; give --dtype=int8 to the command that opens it.")
     folder = flags.output.resolve()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{flags.output} exists and is not an empty folder; remove it, or give another --output.")

@@ -5,7 +5,7 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from jaxdialog.config import DTYPES
+from jaxdialog.config import DTYPES, INT8
 from jaxdialog.data.text_files import lines
 from jaxdialog.decoding.options import Decoder, Options
 from jaxdialog.decoding.ranking import RANKERS
@@ -35,7 +35,7 @@ def add_model(parser: argparse.ArgumentParser) -> None:
         "--model", required=True, help="a run folder, a Hugging Face GPT-2 folder or a Hugging Face name"
     )
     parser.add_argument("--checkpoint", default="best", metavar="best|latest|STEP", help="default: best")
-    parser.add_argument("--dtype", choices=DTYPES, help="of matrix products (default: the run's model.dtype)")
+    parser.add_argument("--dtype", choices=(*DTYPES, INT8), help="of matrix products (default: the run's model.dtype)")
 
 
 def add_data(parser: argparse.ArgumentParser) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int, Key, UInt32
 
+from jaxdialog.models import int8
 from jaxdialog.models.products import matmul
 from jaxdialog.runtime import on_cpu
 
@@ -25,9 +26,13 @@ class Dense(nn.Module):
     def __call__(self, x: Float[Array, "... D"]) -> Float[Array, "... F"]:
         kernel = self.param("kernel", self.kernel_init(x.shape[-1]), (x.shape[-1], self.features))
         bias = self.param("bias", nn.initializers.zeros, (self.features,))
-        if self.may_round and not on_cpu():
+        rows = x.reshape(-1, x.shape[-1]).astype(jnp.float32)
+        if kernel.dtype == jnp.int8:
+            product = int8.matmul(rows, kernel, self.get_variable("params", int8.SCALES))
+        elif self.may_round and not on_cpu():
             return x.astype(self.dtype) @ kernel.astype(self.dtype) + bias.astype(self.dtype)
-        product = matmul(x.reshape(-1, x.shape[-1]).astype(jnp.float32), kernel, self.dtype)
+        else:
+            product = matmul(rows, kernel, self.dtype)
         return (product + bias).reshape(*x.shape[:-1], self.features)
 
     @nn.nowrap

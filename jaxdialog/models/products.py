@@ -14,7 +14,7 @@ _BLOCK = 16
 
 
 def _has_cpu_cliffs(x: Array) -> bool:
-    return x.dtype == jnp.bfloat16 and on_cpu()
+    return x.dtype != jnp.float32 and on_cpu()
 
 
 def _is_slower_than_two_rows(row: Array) -> bool:
@@ -27,7 +27,7 @@ def dot(a: Float[Array, "*G M K"], b: Array, transposed: bool = False) -> Float[
     if a.shape[-2] == 1 and _is_slower_than_two_rows(a):
         return dot(jnp.concatenate([a, a], axis=-2), b, transposed)[..., :1, :]
     spec = "...mk,...nk->...mn" if transposed else "...mk,...kn->...mn"
-    return jnp.einsum(spec, a, b, preferred_element_type=jnp.float32)
+    return jnp.einsum(spec, a, b, preferred_element_type=jnp.int32 if a.dtype == jnp.int8 else jnp.float32)
 
 
 def _row_product(row: Float[Array, "1 K"], bits: UInt16[Array, "K N"]) -> Float[Array, "1 N"]:

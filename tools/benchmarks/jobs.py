@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
-SIDES = OURS, TRANSFORMERS, CT2, CT2_INT8 = "jaxdialog", "transformers", "ctranslate2", "ctranslate2-int8"
+OUR_SIDES = OURS, OURS_INT8 = "jaxdialog", "jaxdialog-int8"
+PEERS = TRANSFORMERS, CT2, CT2_INT8 = "transformers", "ctranslate2", "ctranslate2-int8"
+SIDES = OUR_SIDES + PEERS
 IGNORED = -100  # a target without weight, as torch spells it
 
 

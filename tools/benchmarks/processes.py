@@ -9,7 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.jobs import CT2, CT2_INT8, OURS, TRANSFORMERS
+from benchmarks.jobs import CT2, CT2_INT8, OUR_SIDES, TRANSFORMERS
 from benchmarks.measuring import Record
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -35,7 +35,7 @@ def interpreters(sides: list[str], peer_python: str | None) -> tuple[dict[str, s
     """The Python of each side that can run, and the reason for each that cannot."""
     pythons, missing = {}, {}
     for side in sides:
-        if side == OURS:
+        if side in OUR_SIDES:
             pythons[side] = sys.executable
         elif not (python := shutil.which(Path(peer_python or _own_venv()).expanduser())):
             sys.exit(f"Error: there is no program {peer_python}; give --peer_python the path of a Python.")

@@ -2,7 +2,7 @@
 
 import statistics
 
-from benchmarks.jobs import CPU_JOBS, CT2, CT2_INT8, GPU_JOBS, IGNORED, JOBS, OURS, TRANSFORMERS, Decoding
+from benchmarks.jobs import CPU_JOBS, CT2, CT2_INT8, GPU_JOBS, IGNORED, JOBS, OURS, OURS_INT8, TRANSFORMERS, Decoding
 from benchmarks.measuring import Record
 
 
@@ -43,11 +43,15 @@ def _comparisons(name: str, sides: Record, setup: Record) -> list[Record]:
         found.append(
             {"against": f"{job.rate_target:,} {job.unit}", "ratio": rates[OURS] / job.rate_target, "target": 1}
         )
-    for peers, target in (((TRANSFORMERS, CT2), job.float_target), ((CT2_INT8,), job.int8_target)):
+    contests = [(OURS, (TRANSFORMERS, CT2), job.float_target)]
+    contests += [(ours, (CT2_INT8,), job.int8_target) for ours in (OURS, OURS_INT8) if ours in rates]
+    for ours, peers, target in contests:
         if timed := [peer for peer in peers if peer in rates]:
             fastest, applies = max(timed, key=rates.__getitem__), has_targets and (not is_step or setup["compile_peer"])
-            ratio = rates[OURS] / rates[fastest]
-            found.append({"against": fastest, "ratio": ratio, "target": target if applies else None})
+            against = fastest + ", with ours in int8 too" * (ours == OURS_INT8)
+            found.append(
+                {"against": against, "ratio": rates[ours] / rates[fastest], "target": target if applies else None}
+            )
     return [each | {"met": each["target"] and each["ratio"] >= each["target"]} for each in found]
 
 

@@ -8,10 +8,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from benchmarks.jobs import JOBS, Decoding
+from benchmarks.jobs import JOBS, OURS_INT8, Decoding
 from benchmarks.measuring import Record, Work, answer, batches, measure, timed
 from jaxdialog import families, loading, runtime
-from jaxdialog.config import Config
+from jaxdialog.config import INT8, Config
 from jaxdialog.decoding.options import Decoder, Options
 from jaxdialog.responder import Responder
 from jaxdialog.sharding import make_mesh
@@ -29,8 +29,8 @@ class RecordingResponder(Responder):
         return super().rank(candidates, *arguments)
 
 
-def decoding(job: Decoding, source: loading.Source, inputs: Record) -> Work:
-    responder, marker = RecordingResponder(loading.load_weights(source)), source.tokenizer.marker
+def decoding(job: Decoding, source: loading.Source, inputs: Record, dtype: str) -> Work:
+    responder, marker = RecordingResponder(loading.load_weights(source, dtype)), source.tokenizer.marker
     contexts = [Dialogue(tuple(turns), tuple(persona)) for turns, persona, _ in inputs["contexts"]]
     if responder.prompts(contexts) != inputs["prompts"]:
         raise ValueError("The responder reads other prompts than the peers are given.")
@@ -117,15 +117,16 @@ def epoch(source: loading.Source, inputs: Record) -> Work:
 def run(request: Record) -> Record:
     runtime.tune_process()
     job, inputs = JOBS[request["job"]], request["inputs"]
+    dtype = INT8 if request["side"] == OURS_INT8 else request["dtype"]
     source = loading.open_source(request["model"])._replace(config=Config().replace(request["config"]))
     if isinstance(job, Decoding):
-        result = measure(decoding(job, source, inputs), request, short_warm_up=False)
+        result = measure(decoding(job, source, inputs, dtype), request, short_warm_up=False)
     else:
         result = measure((step if job.length else epoch)(source, inputs), request, short_warm_up=not job.length)
     if request["on_gpu"]:
         result["peak_bytes"] = jax.devices()[0].memory_stats()["peak_bytes_in_use"]
     version = f"jaxdialog {__version__}, JAX {jax.__version__}, Python {platform.python_version()}"
-    return result | {"dtype": request["dtype"], "version": version}
+    return result | {"dtype": dtype, "version": version}
 
 
 if __name__ == "__main__":
