@@ -122,7 +122,7 @@ def load_weights(source: Source, dtype: str | None = None) -> LoadedModel:
     """For inference: the matrices that only enter products are cast once, instead of at every step."""
     is_int8 = dtype == INT8
     if is_int8 and on_cpu() and jax.__version_info__ < (0, 12):
-        log.info("With JAX %s, int8 saves memory but is slower; it is faster from JAX 0.12 on.", jax.__version__)
+        log.info("With JAX %s on a CPU, int8 is slower than the default; it pays from JAX 0.12 on.", jax.__version__)
     config = source.config.replace({"model.dtype": dtype} if dtype and not is_int8 else {})
     model = build_model(config)
 

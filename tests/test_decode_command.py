@@ -166,3 +166,12 @@ def test_the_temperature_goes_to_the_rows_that_sample(learnt_run, succeeds):
 def test_help_and_score_do_not_import_jax():
     check = "import sys; from jaxdialog import cli; cli.main(['score']); sys.exit('jax' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check], capture_output=True).returncode == 0
+
+
+def test_int8_is_measured_and_named_but_neither_kept_nor_exported(learnt_run, tmp_path, succeeds, refusal):
+    flags = [f"--model={learnt_run}", "--dtype=int8"]
+    rounded, plain = (json.loads(succeeds("evaluate", *each, "--json").out) for each in (flags, flags[:1]))
+    assert rounded["settings"]["greedy"]["dtype"] == "int8"
+    assert rounded["ppl"] != plain["ppl"] == pytest.approx(rounded["ppl"], rel=0.01)
+    assert "leave out --keep" in refusal("evaluate", *flags, "--keep")
+    assert "cannot be int8" in refusal("export", *flags, f"--output={tmp_path / 'out'}")
