@@ -7,8 +7,9 @@ from support import ROOT
 
 from jaxdialog.config import FIELDS
 from jaxdialog.storage.run_folder import FORMAT_VERSION
+from jaxdialog.version import __version__
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def test_the_table_of_keys_has_each_key_and_says_which_may_change():
@@ -20,6 +21,10 @@ def test_the_table_of_keys_has_each_key_and_says_which_may_change():
 
 def test_the_documented_format_version_is_the_written_one():
     assert f"Format version **{FORMAT_VERSION}**" in (ROOT / "docs/run-folder.md").read_text(encoding="utf-8")
+
+
+def test_the_changelog_has_this_version():
+    assert f"\n## {__version__}\n" in (ROOT / "CHANGELOG.md").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

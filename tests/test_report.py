@@ -16,7 +16,7 @@ import fake_bucket
 import pytest
 from markdown_it import MarkdownIt
 from playwright.sync_api import sync_playwright
-from support import letter_store, write_lines
+from support import ROOT, letter_store, write_lines
 from test_page import CHROMIUM, OFFLINE
 
 from jaxdialog import evaluation
@@ -225,3 +225,16 @@ def test_the_page_stands_alone_shows_its_plots_and_keeps_replies_as_text(written
         assert MARKUP in page.locator("#replies td").all_text_contents() and page.locator("b").count() == 0
         assert page.evaluate("document.documentElement.scrollWidth") == 400
         assert [url for url in requests if not url.startswith("data:")] == [page.url]
+
+
+def test_collected_results_give_the_same_report_without_text_or_paths(tmp_path, succeeds):
+    study, copy = tmp_path / "study", tmp_path / "copy"
+    keep(study / "plain/seed0", 3, settings={"data.path": str(tmp_path / "corpus")})
+    keep(study / "tuned/seed0", 9, settings={"init_from": str(study / "plain/seed0")})
+    tool = [sys.executable, ROOT / "tools/collect_results.py", study]
+    assert subprocess.run([*tool, study], capture_output=True).returncode == 2
+    subprocess.run([*tool, copy], check=True)
+    assert succeeds("report", copy, "--format=csv").out == succeeds("report", study, "--format=csv").out
+    succeeds("compare", copy / "plain", copy / "tuned")
+    kept = b"".join(file.read_bytes() for file in copy.rglob("*") if file.is_file())
+    assert b"the answer" not in kept and str(tmp_path).encode() not in kept and b'"plain/seed0"' in kept
