@@ -63,7 +63,9 @@ def gpt2_runs() -> list[Run]:
 
 def sample_runs() -> list[Run]:
     """One small model in Chinese and one with personas."""
-    return [Run(corpus, f"{corpus}:small", decoders=["greedy", "beam:5", "topk:20"]) for corpus in ("weibo", "personachat")]
+    return [
+        Run(corpus, f"{corpus}:small", decoders=["greedy", "beam:5", "topk:20"]) for corpus in ("weibo", "personachat")
+    ]
 
 
 def get_study(variant: str = "paper") -> Study:

@@ -10,7 +10,7 @@ import flax.linen as nn
 import jax
 
 from jaxdialog import paths
-from jaxdialog.config import FIELDS, INT8, Config
+from jaxdialog.config import DTYPES, FIELDS, INT8, Config
 from jaxdialog.console import log
 from jaxdialog.data.cache import local_copy
 from jaxdialog.data.tokenizer import BytePairs, SentencePiece, Tokenizer, tokenizer_class
@@ -120,6 +120,8 @@ def _own_tokenizer(folder: Path, own: dict[str, Any]) -> Tokenizer:
 
 def load_weights(source: Source, dtype: str | None = None) -> LoadedModel:
     """For inference: the matrices that only enter products are cast once, instead of at every step."""
+    if dtype and dtype not in (*DTYPES, INT8):
+        raise UserError(f"dtype must be one of {', '.join((*DTYPES, INT8))}, not {dtype!r}.")
     is_int8 = dtype == INT8
     if is_int8 and on_cpu() and jax.__version_info__ < (0, 12):
         log.info("With JAX %s on a CPU, int8 is slower than the default; it pays from JAX 0.12 on.", jax.__version__)

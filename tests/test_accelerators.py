@@ -17,7 +17,7 @@ from jaxdialog.decoding.beam import Beam
 from jaxdialog.decoding.options import Decoder, Options
 from jaxdialog.decoding.pool import Job
 from jaxdialog.decoding.search import Vocabulary
-from jaxdialog.models import attention, fused_attention, transformer
+from jaxdialog.models import attention, fused_attention, int8, transformer
 from jaxdialog.types import PackedBatch
 
 KERNEL = "cudnn" if jax.default_backend() == "gpu" else "splash"
@@ -138,6 +138,7 @@ def test_full_size_steps_lower_for_accelerators(pretend, variant, platform, targ
     assert step.platforms == (target,) and ("tpu_custom_call" in step.mlir_module()) == (kernel == "auto")
 
     program, params = loop.Program(trainer.model, Beam(5), 64, True), trainer.param_shapes
+    params = params | ({"block_0": jax.eval_shape(int8.quantised, params["block_0"])} if variant == "lm345m" else {})
     prefill = (program, params, Job([0], Options(Decoder.parse("beam:5")), 64, 0).settings, 320)
     assert jax.export.export(loop.one_slot, platforms=[target])(*prefill).platforms == (target,)
     flags = np.zeros(config.data.vocab_size, bool)

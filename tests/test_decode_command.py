@@ -18,7 +18,7 @@ REQUESTS = [{"id": index, "context": turns[:-1]} for index, turns in enumerate(D
 
 @pytest.fixture(scope="module")
 def teacher_forced(learnt_run):
-    _, tokenizer, model, params, _ = load_model(str(learnt_run))
+    _, tokenizer, model, params, *_ = load_model(str(learnt_run))
 
     def score(turns):
         *context, reply = ([*ids, tokenizer.marker] for ids in tokenizer.encode(turns))

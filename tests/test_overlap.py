@@ -102,7 +102,7 @@ def test_the_floors_on_dailydialog_are_those_of_the_authors_script(corpora, monk
     monkeypatch.setattr(evaluation, "Responder", mock.Mock())
     silent = [Reply("", 0, 0, True)] * 1000
     monkeypatch.setattr(evaluation, "decode", lambda _, chosen, options: evaluation.Decoded(options, silent))
-    loaded = SimpleNamespace(config=config, step=0, model=SimpleNamespace(dtype="float32"))
+    loaded = SimpleNamespace(config=config, step=0, dtype="float32")
     options = [Options(Decoder.parse("greedy"))]
     summary = evaluation.measure(loaded, stores, "test", "last", options, with_perplexity=False).summary
     assert summary["unseen"]["examples"] == 764

@@ -45,7 +45,7 @@ def keep(folder, right, decoders=("greedy", "topk:5"), settings=None, step=9, me
         patch.setattr(evaluation, "decode", lambda _, chosen, options: evaluation.Decoded(options, replies))
         patch.setattr(evaluation, "likelihoods", lambda *_: (likelihood, {}))
         report = evaluation.measure(
-            SimpleNamespace(config=config, step=step, model=SimpleNamespace(dtype="float32")),
+            SimpleNamespace(config=config, step=step, dtype="float32"),
             {"train": letter_store(TEST[:5]), "test": letter_store(TEST)},
             *("test", "last", [Options(Decoder.parse(name)) for name in decoders], Scorer(measures)),
         )
@@ -230,11 +230,12 @@ def test_the_page_stands_alone_shows_its_plots_and_keeps_replies_as_text(written
 def test_collected_results_give_the_same_report_without_text_or_paths(tmp_path, succeeds):
     study, copy = tmp_path / "study", tmp_path / "copy"
     keep(study / "plain/seed0", 3, settings={"data.path": str(tmp_path / "corpus")})
-    keep(study / "tuned/seed0", 9, settings={"init_from": str(study / "plain/seed0")})
+    keep(study / "tuned/seed0", 9, settings={"init_from": str(study / "plain/seed0"), "data.path": "gs://own/a"})
     tool = [sys.executable, ROOT / "tools/collect_results.py", study]
     assert subprocess.run([*tool, study], capture_output=True).returncode == 2
     subprocess.run([*tool, copy], check=True)
     assert succeeds("report", copy, "--format=csv").out == succeeds("report", study, "--format=csv").out
     succeeds("compare", copy / "plain", copy / "tuned")
     kept = b"".join(file.read_bytes() for file in copy.rglob("*") if file.is_file())
-    assert b"the answer" not in kept and str(tmp_path).encode() not in kept and b'"plain/seed0"' in kept
+    assert not [text for text in ("the answer", str(tmp_path), "own/a") if text.encode() in kept]
+    assert b'"plain/seed0"' in kept

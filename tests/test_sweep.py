@@ -146,6 +146,7 @@ def test_the_grid_has_every_choice_and_flags_reach_every_run_but_pretraining_kee
         ("[Run('a', C, {}, ['topk:5 --bestof=2'])]", "--jobs=1", "--bestof"),
         ("[Run('a', C)]", "--decoder=beam:5+mmi", "needs a backward model"),
         ("[Run('a', C)]", "--decoder=greedy --split=valid", "take --split=valid out"),
+        ("[Run('a', C)]", "--decoder=greedy --dtype=int8", "int8 is another model"),
         ("[Run('a', C)]", "--decoder=greedy --blocked_words=it's", "quotation open"),
         ("[Run('a', C, {}, ['greedy', 'beam:2 --checkpoint=latest'])]", "--jobs=1", "one --checkpoint"),
         ("[Run('a', C, {'init_from': '{b}'})]", "--jobs=1", "{b} is not a run"),

@@ -11,10 +11,10 @@ from typing import Any
 
 
 def without_paths(value: Any, study: Path) -> Any:
-    """A path inside the study becomes relative to it; any other absolute one keeps its last name."""
+    """A path inside the study becomes relative to it; any other absolute one, or a bucket's, keeps its last name."""
     if isinstance(value, dict):
         return {key: without_paths(each, study) for key, each in value.items()}
-    if not (isinstance(value, str) and Path(value).is_absolute()):
+    if not (isinstance(value, str) and (Path(value).is_absolute() or value.startswith("~") or "://" in value)):
         return value
     paths = map(Path, value.split(","))
     return ",".join(path.relative_to(study).as_posix() if path.is_relative_to(study) else path.name for path in paths)

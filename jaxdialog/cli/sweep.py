@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from jaxdialog.cli import evaluate, tables
 from jaxdialog.cli import flags as shared_flags
 from jaxdialog.cli.config_files import load_config, locate
-from jaxdialog.config import parse_value
+from jaxdialog.config import INT8, parse_value
 from jaxdialog.console import log
 from jaxdialog.decoding.options import Options
 from jaxdialog.errors import UserError
@@ -81,6 +81,8 @@ def run(flags: argparse.Namespace) -> None:
     def parse_options(arguments: list[str]) -> Options:
         parsed = parser.parse_args(["--model=RUN", *arguments])
         tables.scorer(parsed)
+        if parsed.dtype == INT8:
+            raise UserError("int8 is another model, whose figures would replace the run's own.")
         if len(options := evaluate.decoding_options(parsed)) != 1:
             raise UserError("give each decoder by itself.")
         return options[0]

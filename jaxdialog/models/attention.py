@@ -59,8 +59,9 @@ def extend_reply_cache(
     cache: KeysValues, keys: Float[Array, "B N H D"], values: Float[Array, "B N H D"], clock: Int[Array, "B"]
 ) -> KeysValues:
     """Writes into keys and values [B N H R D], each prompt at its own step."""
-    # Indexed by head too: for a lone prompt, XLA would turn a write of slices into copies of the whole cache.
-    place = (*jnp.indices(keys.shape[:3], sparse=True), clock[:, None, None])
+    place: tuple = (jnp.arange(len(clock)), slice(None), slice(None), clock)
+    if on_cpu():  # for a lone prompt, XLA would turn that write of slices into copies of the whole cache
+        place = (*jnp.indices(keys.shape[:3], sparse=True), clock[:, None, None])
     return KeysValues(
         *(old.at[place].set(new.astype(old.dtype)) for old, new in zip(cache, (keys, values), strict=True))
     )
