@@ -8,6 +8,7 @@ SEVERAL_TURNS = ("douban", "dailydialog", "personachat")  # the corpora of the h
 LAMBDAS = {"loss.context_weight": [0, 0.5, 1]}
 LAST = {"data.targets": "last"}  # what the paper trains on
 ONE_PLAIN_EPOCH = {"train.epochs": 1, "train.batch_size": 5, "optimizer.learning_rate": 2e-4, "model.dropout": 0}
+TWO_EPOCHS = ONE_PLAIN_EPOCH | {"train.epochs": 2, "optimizer.learning_rate": 4e-4}
 
 
 def paper_runs(corpus: str) -> list[Run]:
@@ -53,6 +54,7 @@ def gpt2_runs() -> list[Run]:
 
     return [
         Run("plain", "dailydialog:gpt2", ONE_PLAIN_EPOCH, ["beam:5"]),
+        Run("2-epochs", "dailydialog:gpt2", TWO_EPOCHS, ["greedy", "beam:5", "beam:5 --best_of=5"]),
         run("4-epochs", 4, 4e-4, 0),
         run("4-epochs-dropout", 4, 4e-4, 0.1),
         run("8-epochs-dropout", 8, 4e-4, 0.2),

@@ -126,7 +126,7 @@ def test_a_full_disk_loses_one_window(job, unbroken, refusal, succeeds, monkeypa
     assert len(ranked) == 10 - kept and job.output.read_bytes() == unbroken
 
 
-def test_another_job_is_refused_by_name_and_changes_nothing(interrupted, tmp_path, refusal, monkeypatch):
+def test_another_job_is_refused_by_name_and_changes_nothing(interrupted, tmp_path, command, refusal, monkeypatch):
     before, other = interrupted.kept(), write_lines(tmp_path / "other.jsonl", [*REQUESTS[:-1], REQUESTS[0]])
     (tmp_path / "words").write_text("fish")
     for flag, named in {
@@ -134,11 +134,12 @@ def test_another_job_is_refused_by_name_and_changes_nothing(interrupted, tmp_pat
         "--seed=1": "seed=0 (not 1)",
         "--max_tokens=3": "max_tokens=None (not 3)",
         "--dtype=bfloat16": "dtype=float32 (not bfloat16)",
-        "--dtype=int8": "dtype=float32 (not int8)",
         f"--blocked_words={tmp_path / 'words'}": "other blocked_words",
         f"--input={other}": "other input",
     }.items():
         assert named in refusal(*interrupted.flags, flag)
+    rounded = command(*interrupted.flags, "--dtype=int8")  # older JAX first says that int8 is slow
+    assert rounded.status == 1 and "dtype=float32 (not int8)" in rounded.err.splitlines()[-1]
     loaded = loading.load_model(interrupted.flags[1].partition("=")[2])
     for changed, named in (
         (loaded._replace(params=loaded.params | {"token_table": -loaded.params["token_table"]}), "other weights"),

@@ -1,6 +1,7 @@
 import json
 import shutil
 import struct
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -11,6 +12,7 @@ from tensorboardX.proto.event_pb2 import Event
 import jaxdialog
 from jaxdialog.data.tokenizer import SentencePiece
 from jaxdialog.storage.checkpoints import Checkpoints
+from jaxdialog.training import loop
 from jaxdialog.training.step import Trainer
 
 
@@ -238,3 +240,20 @@ def test_twenty_dialogues_train_with_relative_paths_into_the_default_folder(tmp_
     assert "reference  It is" in result.out and "MiDist-2" in result.out
     monkeypatch.chdir(tmp_path / "runs")
     assert json.loads(succeeds("decode", "--model=custom-small", "--split=test", "--json").out)["examples"] == 1
+
+
+def test_a_step_that_is_over_when_it_returns_is_timed_by_itself(data, tmp_path, succeeds, monkeypatch):
+    step, clock = Trainer.step, SimpleNamespace(now=1.0, tokens=[])
+
+    def takes_its_number_in_seconds(trainer, state, batch, number, *rest):
+        state, result = jax.block_until_ready(step(trainer, state, batch, number, *rest))
+        clock.now += number
+        clock.tokens.append(float(result.sums.tokens))
+        return state, result
+
+    monkeypatch.setattr(Trainer, "step", takes_its_number_in_seconds)
+    monkeypatch.setattr(loop, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    changes = {"train.steps": 3, "train.log_every": 1, "train.validate_every": 3, "report.decoders": ""}
+    succeeds("train", *tiny_flags(data, tmp_path / "run", changes))
+    rates = [line["tokens_per_second"] for line in read_lines(tmp_path / "run/metrics.jsonl")[1:]]
+    assert rates == [round(tokens / seconds, 1) for seconds, tokens in enumerate(clock.tokens, 1)]

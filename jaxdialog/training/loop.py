@@ -79,15 +79,17 @@ class Loop:
         while True:
             step += 1
             state, result = self.trainer.step(state, next(batches), step, signals[0] if signals else 0)
+            # A step that is over already, as on a CPU, must not be timed along with the next.
+            ended = time.perf_counter() if result.grad_norm.is_ready() else 0.0
             if pending is not None:
-                pending = self._record(pending)
+                fetched = self._record(*pending)
                 if self._is_due(self.progress.step, self.config.log_every):
-                    self._write(self._training_line(pending))
-            pending = result
+                    self._write(self._training_line(fetched))
+            pending = result, ended
             if self._must_stop(signals) or any(self._is_due(step, interval) for interval in intervals):
-                return state, self._record(pending)
+                return state, self._record(*pending)
 
-    def _record(self, result: StepResult) -> StepResult:
+    def _record(self, result: StepResult, ended: float) -> StepResult:
         result = jax.tree.map(float, jax.device_get(result))
         sums: Any = result.sums
         self._stop_signal = self._stop_signal or int(result.signal or 0)
@@ -95,7 +97,7 @@ class Loop:
         unlogged = tuple(old + new for old, new in zip(self.progress.unlogged, sums[:-1], strict=True))
         terms = {name: (self.progress.unlogged_terms or {}).get(name, 0) + value for name, value in sums.terms.items()}
         self.progress = self.progress._replace(step=self.progress.step + 1, unlogged=unlogged, unlogged_terms=terms)
-        started, self._clock = self._clock, time.perf_counter()
+        started, self._clock = self._clock, ended if ended > self._clock else time.perf_counter()
         self._busy_seconds += self._clock - started
         self._busy_tokens += sums.tokens
         self._busy_replies += sums.reply_tokens
