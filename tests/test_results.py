@@ -15,17 +15,19 @@ FINDINGS = re.findall(r"^\| `(\S+)`, `(\S+)` \| `(\S+)`, `(\S+)` \| (.+) \|$", P
 
 
 def test_every_table_of_scores_is_checked():
-    rows_with_intervals = [line for line in PAGE.splitlines() if line.startswith("|") and re.search("±|\\d to ", line)]
+    rows_with_intervals = [
+        line for line in PAGE.splitlines() if line.startswith("|") and re.search(r"±|\d to [+-]", line)
+    ]
     assert len(rows_with_intervals) == len(FINDINGS) + sum(
         "±" in row for _, rows in REPORTS for row in rows.split("\n")
     )
     assert REPORTS and FINDINGS
 
 
-@pytest.mark.parametrize(("command", "table"), REPORTS, ids=range(len(REPORTS)))
-def test_a_table_is_from_its_report(command, table, succeeds, monkeypatch):
+@pytest.mark.parametrize(("arguments", "table"), REPORTS, ids=range(len(REPORTS)))
+def test_a_table_is_from_its_report(arguments, table, succeeds, monkeypatch):
     monkeypatch.chdir(ROOT)
-    printed = succeeds(*shlex.split(command), "--format=markdown").out.split("\n\n")
+    printed = succeeds(*shlex.split(arguments), "--format=markdown").out.split("\n\n")
     assert any(set(table.splitlines()) <= set(each.splitlines()) for each in printed)
 
 
