@@ -80,7 +80,7 @@ class Loop:
             step += 1
             state, result = self.trainer.step(state, next(batches), step, signals[0] if signals else 0)
             # A step that is over already, as on a CPU, must not be timed along with the next.
-            ended = time.perf_counter() if result.grad_norm.is_ready() else 0.0
+            ended = time.perf_counter() if result.grad_norm.is_ready() else 0.0  # type: ignore[attr-defined]
             if pending is not None:
                 fetched = self._record(*pending)
                 if self._is_due(self.progress.step, self.config.log_every):
